@@ -1,0 +1,154 @@
+"""Methods and benchmarks by name.
+
+Entries are found by reading source files, so listing them imports neither mmengine nor torch, and a new file needs no
+edit elsewhere. A module is imported when its entry is first asked for, and registers itself in an mmengine registry.
+"""
+
+import ast
+import importlib
+import importlib.metadata
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from registry.errors import UserError, unknown
+
+ROOT = Path(__file__).resolve().parent.parent
+Class = TypeVar("Class", bound=type)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A name and where it is defined.
+
+    Attributes:
+        name: What users type.
+        summary: The first line of the class's docstring.
+        module: The module that registers it.
+        file: Its source, where that is known without importing it.
+    """
+
+    name: str
+    summary: str
+    module: str
+    file: Path | None = None
+
+
+class Catalogue:
+    """Classes of one kind: ours, those that installed packages announce, and those in files that the user names."""
+
+    def __init__(self, kind: str, package: str) -> None:
+        self.kind = kind
+        self.package = package
+
+    @cached_property
+    def mmengine(self) -> Any:
+        """The `mmengine.Registry` that holds the classes imported so far."""
+        from mmengine.registry import Registry
+
+        return Registry(self.kind, scope="fssbench")
+
+    @cached_property
+    def entries(self) -> dict[str, Entry]:
+        """Every entry by name."""
+        found: dict[str, Entry] = {}
+        for file in sorted(ROOT.joinpath(*self.package.split(".")).rglob("[!.]*.py")):
+            module = ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+            for entry in self._declared(file, module):
+                self._add(found, entry)
+        for point in importlib.metadata.entry_points(group=f"fssbench.{self.kind}s"):
+            self._add(found, Entry(point.name, f"Plug-in from {point.module}.", point.module))
+        return found
+
+    def register(self, name: str) -> Callable[[Class], Class]:
+        """A class decorator. Write the name as a literal, so that it can be listed without an import."""
+
+        def decorate(cls: Class) -> Class:
+            self._add(self.entries, Entry(name, _first_line(cls.__doc__), cls.__module__))
+            if name in self.mmengine.module_dict:
+                raise UserError(f"The {self.kind} '{name}' is registered twice in {cls.__module__}. Rename one.")
+            self.mmengine.register_module(name, module=cls)
+            return cls
+
+        return decorate
+
+    def add_file(self, file: Path) -> list[str]:
+        """Makes the entries of a user's Python file available, and returns their names."""
+        if not file.is_file():
+            raise UserError(f"There is no {self.kind} file {file}. Check the path.")
+        file = file.resolve()
+        entries = list(self._declared(file, f"fssbench_plugin_{file.stem.replace('.', '_')}"))
+        if not entries:
+            raise UserError(
+                f'{file} registers no {self.kind}. Put @{self.kind.upper()}S.register("name") on its class.'
+            )
+        for entry in entries:
+            if entry.name not in self.entries or self.entries[entry.name].file != file:
+                self._add(self.entries, entry)
+        return [entry.name for entry in entries]
+
+    def entry(self, name: str) -> Entry:
+        """The entry of that name, without importing it."""
+        if name not in self.entries:
+            raise unknown(self.kind, name, self.entries)
+        return self.entries[name]
+
+    def get(self, name: str) -> Any:
+        """The class of that name, imported on first use."""
+        entry = self.entry(name)
+        classes = self.mmengine.module_dict  # Registry.get would import torch
+        if name not in classes:
+            try:
+                self._import(entry)
+            except ImportError as error:
+                raise UserError(
+                    f"The {self.kind} '{name}' cannot be imported: {error}. Install what it needs."
+                ) from None
+        if name not in classes:
+            raise UserError(f"{entry.module} does not register '{name}'. Use the same name in both places.")
+        return classes[name]
+
+    def _import(self, entry: Entry) -> None:
+        if entry.file is None or entry.module.startswith(f"{self.package}."):
+            importlib.import_module(entry.module)
+            return
+        spec = importlib.util.spec_from_file_location(entry.module, entry.file)
+        assert spec is not None
+        assert spec.loader is not None
+        sys.path.append(str(entry.file.parent))  # as for a script, its neighbours can be imported
+        sys.modules[entry.module] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+    def _add(self, entries: dict[str, Entry], entry: Entry) -> None:
+        first = entries.setdefault(entry.name, entry)
+        if first.module != entry.module or (entry.file is not None and first.file != entry.file):
+            places = " and in ".join(str(each.file or each.module) for each in (first, entry))
+            raise UserError(f"The {self.kind} '{entry.name}' is registered in {places}. Rename one.")
+
+    def _declared(self, file: Path, module: str) -> Iterator[Entry]:
+        source = file.read_bytes()
+        if b".register(" not in source:
+            return
+        try:
+            tree = ast.parse(source)
+        except SyntaxError as error:
+            raise UserError(f"{file}, line {error.lineno}: {error.msg}. Correct it and run again.") from None
+        for node in tree.body:
+            if isinstance(node, ast.ClassDef):
+                for decorator in node.decorator_list:
+                    match decorator:
+                        case ast.Call(ast.Attribute(owner, "register"), [ast.Constant(str(name))]):
+                            if ast.unparse(owner).endswith(f"{self.kind.upper()}S"):
+                                yield Entry(name, _first_line(ast.get_docstring(node)), module, file)
+
+
+def _first_line(docstring: str | None) -> str:
+    return (docstring or "").strip().partition("\n")[0]
+
+
+METHODS = Catalogue("method", "methods")
+BENCHMARKS = Catalogue("benchmark", "protocols.benchmarks")

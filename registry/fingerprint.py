@@ -1,0 +1,97 @@
+"""What a method's code is, so that an edit never returns an old score."""
+
+import ast
+import importlib.util
+import inspect
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from registry.errors import UserError
+from registry.storage import digest
+
+HARNESS = ("registry", "protocols", "reports")
+LIBRARIES = tuple({Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "platstdlib")})
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """The code behind a class.
+
+    Attributes:
+        code: A digest that comments, docstrings and layout do not move.
+        sources: The digest of each source file's bytes, by path.
+    """
+
+    code: str
+    sources: dict[str, str]
+
+
+def unchanged(sources: dict[str, str]) -> bool:
+    """Whether each file still has the digest of its bytes that `sources` gives."""
+    return all(Path(file).is_file() and digest(Path(file).read_bytes()) == known for file, known in sources.items())
+
+
+@cache
+def fingerprint(cls: type) -> Fingerprint:
+    """Covers the class's module and all that it imports, directly or not, apart from libraries and the harness.
+
+    It is taken once in a process, as the import is, so it describes the code that runs.
+    """
+    module = inspect.getmodule(cls)
+    if module is None or not getattr(module, "__file__", None):
+        raise UserError(f"{cls.__name__} has no source file to identify its results by. Define it in a .py file.")
+    own = {"methods", cls.__module__.partition(".")[0]}
+    pending = [(Path(str(module.__file__)), module.__package__ or "")]
+    sources: dict[str, str] = {}
+    programs = []
+    while pending:
+        file, package = pending.pop()
+        if str(file) in sources:
+            continue
+        source = file.read_bytes()
+        sources[str(file)] = digest(source)
+        tree = _WithoutDocstrings().visit(ast.parse(source))
+        programs.append(digest(ast.unparse(tree)))
+        pending += [found for name in _imports(tree, package) if (found := _locate(name, own))]
+    return Fingerprint(digest(sorted(programs)), sources)
+
+
+class _WithoutDocstrings(ast.NodeTransformer):
+    def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
+        return None if isinstance(node.value, ast.Constant) else node
+
+
+def _imports(tree: ast.AST, package: str) -> Iterator[str]:
+    """The absolute names in import statements; those after `from … import` may or may not be modules."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield base
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def _locate(name: str, own: set[str]) -> tuple[Path, str] | None:
+    """The source and the package of a module that counts as the method's."""
+    top = name.partition(".")[0]
+    try:
+        if top in HARNESS or (top not in own and _is_library(top)):
+            return None
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return None
+    if spec is None or not (spec.origin or "").endswith(".py"):
+        return None
+    return Path(str(spec.origin)), spec.parent or ""
+
+
+def _is_library(top: str) -> bool:
+    spec = importlib.util.find_spec(top)
+    if spec is None:
+        return True
+    place = Path(spec.origin or next(iter(spec.submodule_search_locations or ()), "")).resolve()
+    return bool({"site-packages", "dist-packages"} & set(place.parts)) or any(map(place.is_relative_to, LIBRARIES))

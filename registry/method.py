@@ -1,0 +1,170 @@
+"""The contract between a few-shot method and the harness.
+
+An image passes through `encode`, then through the step for its role, and `segment` combines an episode's images. The
+harness batches the steps and caches their outputs, so in evaluation each output row must depend on its input row alone.
+"""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from registry.errors import UserError
+from registry.network import Network, Segmenter
+from registry.recipes import Recipe
+
+Features = dict[str, Tensor]
+"""Named tensors with a row for each image. Where rows differ in length, the harness pads them with zeros."""
+
+
+@dataclass(frozen=True)
+class Unlabelled:
+    """The unlabelled images that a method wants with each episode.
+
+    Attributes:
+        count: The most it takes.
+        source: Images known to hold the episode's `class`, or any of the `split`.
+    """
+
+    count: int = 0
+    source: Literal["class", "split"] = "class"
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """A batch of encoded episodes. It holds nothing of the query's label.
+
+    Attributes:
+        query: From `as_query`; each tensor is `(B, …)`.
+        supports: From `as_support`; each tensor is `(B, K, …)`.
+        unlabelled: From `as_unlabelled`; each tensor is `(B, U, …)`, zero where an episode has fewer than U images.
+            It is empty if no episode has any.
+        seeds: One for each episode, the same in every run.
+        classes: In training, `(B,)` int64: each episode's place among the base classes, from 1. None in evaluation.
+    """
+
+    query: Features
+    supports: Features
+    unlabelled: Features = field(default_factory=dict)
+    seeds: tuple[int, ...] = ()
+    classes: Tensor | None = None
+
+    def generators(self) -> list[torch.Generator]:
+        """A fresh CPU generator for each episode, so that random draws do not depend on batching or order."""
+        return [torch.Generator().manual_seed(seed) for seed in self.seeds]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What a method makes of a batch of episodes.
+
+    Attributes:
+        scores: `(B, 2, h, w)` float on any grid that spans the frame: background, then target. The larger one wins,
+            after bilinear resizing.
+        extras: Named `(B, …)` tensors for the method's own losses and for diagnostics.
+    """
+
+    scores: Tensor
+    extras: Features = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a training step knows.
+
+    Attributes:
+        masks: The queries' labels, `(B, H, W)` int64 in the frame; 0 background, 1 target, 255 ignored.
+        progress: The share of the stage that is done, in [0, 1).
+    """
+
+    masks: Tensor
+    progress: float = 0.0
+
+
+@dataclass(frozen=True)
+class Imported:
+    """A checkpoint of the method's authors, in our terms.
+
+    Attributes:
+        state: A state dict for the method. Only an encoder that is rebuilt from pretrained weights may be absent.
+        settings: The settings that its shapes imply.
+        base_classes: How many classes it was built for, where its shapes tell.
+    """
+
+    state: dict[str, Tensor]
+    settings: dict[str, Any]
+    base_classes: int | None = None
+
+
+class Method(Network):
+    """A few-shot segmenter. Subclasses define `encode` and `segment`, and those that train `recipes` and `losses`.
+
+    Attributes:
+        title: Its name in tables; by default, the registered name.
+        parts: The networks that stages of the same name train first. See `adopt`.
+    """
+
+    title: ClassVar[str] = ""
+    parts: ClassVar[Mapping[str, type[Segmenter]]] = {}
+
+    @classmethod
+    def recipes(cls, benchmark: str) -> Mapping[str, Recipe]:
+        """Its recipes for training on that benchmark, usually `paper` and `quick`. Empty if it does not train."""
+        return {}
+
+    @property
+    def unlabelled(self) -> Unlabelled:
+        """The unlabelled images that it wants."""
+        return Unlabelled()
+
+    @property
+    def frozen_encode(self) -> bool:
+        """Whether `encode` gives the same output throughout training, so that the harness may cache it there too."""
+        return False
+
+    @abstractmethod
+    def encode(self, images: Tensor) -> Features:
+        """The work that every role shares, on `(N, 3, H, W)` float32 RGB in [0, 1], in the frame."""
+
+    def as_query(self, features: Features) -> Features:
+        """The work on a query that does not depend on its episode."""
+        return features
+
+    def as_support(self, features: Features, masks: Tensor) -> Features:
+        """The work on a support that does not depend on its episode.
+
+        Args:
+            features: From `encode`.
+            masks: `(N, H, W)` uint8 in the frame; 0 background, 1 target, 255 ignored. Each has a target pixel.
+        """
+        return {**features, "mask": masks}
+
+    def inspect_unlabelled(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
+        """CPU work on an unlabelled image, `(H, W, 3)` uint8 in the frame. It runs in the loading threads."""
+        return {}
+
+    def as_unlabelled(self, features: Features, inspected: Features) -> Features:
+        """The work on an unlabelled image that does not depend on its episode, given `inspect_unlabelled`'s arrays."""
+        return features
+
+    @abstractmethod
+    def segment(self, episodes: Episodes) -> Prediction:
+        """Scores the queries."""
+
+    def losses(self, prediction: Prediction, target: Target) -> dict[str, Tensor]:
+        """Named, weighted scalar terms, whose sum is minimised."""
+        raise UserError(f"{type(self).__name__} has a training stage but no losses. Define its `losses` method.")
+
+    def adopt(self, name: str, part: Any) -> None:
+        """Takes the weights of a trained part. By default they go to the attribute of the same name."""
+        self.get_submodule(name).load_state_dict(part.state_dict())
+
+    @classmethod
+    def import_state(cls, state: dict[str, Tensor], origin: Path) -> Imported:
+        """Translates the state dict of a checkpoint that its authors released, read from `origin`."""
+        raise UserError(f"{origin} was not written by fssbench, and {cls.__name__} reads no other checkpoints.")

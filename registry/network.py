@@ -1,0 +1,86 @@
+"""What the harness needs from anything that it builds and trains.
+
+Letters used throughout: `B` episodes, `K` shots, `U` unlabelled images, `N` images, `C` channels, `H, W` pixels and
+`h, w` feature cells.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+from torch import Tensor, nn
+
+from registry.frame import Frame
+from registry.records import Record
+
+
+class NetworkSettings(Record):
+    """The settings that every network has. Users change one with `--set <field>=…`.
+
+    Attributes:
+        backbone: A timm model name.
+        weights: `pretrained` (timm's, for that name), `random`, or the path of a file of encoder weights.
+        size: The input's side in pixels. Unless a recipe sets it, it is the benchmark's.
+        normalisation: The pixel statistics: those of the pretrained `weights`, or `imagenet`'s, as the papers have it.
+    """
+
+    backbone: str
+    weights: str = "pretrained"
+    size: int = Field(256, ge=32, le=2048)
+    normalisation: Literal["weights", "imagenet"] = "weights"
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a network is built for.
+
+    Attributes:
+        shots: K, the supports in an episode.
+        base_classes: How many classes it is trained on.
+    """
+
+    shots: int
+    base_classes: int
+
+
+class Encoder(nn.Module, ABC):
+    """A pretrained part of a network. It is built with random weights, which a checkpoint or this hook replaces."""
+
+    @abstractmethod
+    def load_pretrained(self) -> None:
+        """Loads the weights that the settings name, or raises `UserError`."""
+
+
+class Network(nn.Module, ABC):
+    """A module with settings and an input frame. Its constructor reads no file and downloads nothing."""
+
+    Settings: ClassVar[Any] = NetworkSettings
+
+    def __init__(self, settings: Any, task: Task) -> None:
+        super().__init__()
+        self.settings = settings
+        self.task = task
+
+    @property
+    def frame(self) -> Frame:
+        """How images are resized for this network."""
+        return Frame(self.settings.size)
+
+    def encoders(self) -> Iterator[Encoder]:
+        """Its pretrained parts."""
+        return (module for module in self.modules() if isinstance(module, Encoder))
+
+
+class Segmenter(Network):
+    """A plain multi-class network that a stage of a recipe trains on the base classes, such as BAM's PSPNet."""
+
+    @abstractmethod
+    def losses(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """Named scalar terms, whose sum is minimised.
+
+        Args:
+            images: `(N, 3, H, W)` float32 RGB in [0, 1], in the frame.
+            labels: `(N, H, W)` int64 in the frame; 0 background, 1… the base classes in order, 255 ignored.
+        """

@@ -1,0 +1,95 @@
+"""How a method is trained: settings and a list of stages."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from registry.records import Record
+
+
+class Stage(Record):
+    """One run of the optimiser. Users change a field with `--set train.<field>=…`.
+
+    Attributes:
+        steps: The length in optimiser steps. Give this or `epochs`.
+        epochs: The length in passes over the eligible training images.
+        epoch_size: Episodes in an epoch, in place of one for each eligible image.
+        batch: Episodes (or images) in a step.
+        micro_batch: How many of them are in memory at once; gradients accumulate over the rest.
+        optimiser: `sgd` has momentum 0.9.
+        lr: The learning rate that is applied, before the schedule.
+        encoder_lr: The factor on `lr` for the encoder.
+        weight_decay: Applied to every trained parameter.
+        schedule: `poly` is (1 − t/T)^0.9.
+        warmup: The share of the steps over which the rate rises linearly.
+        clip: The largest gradient norm.
+        augment: The name of an augmentation in `protocols.augment`.
+        scale: The range of its random rescaling.
+        unlabelled: The most unlabelled images in a training episode, where that is fewer than in a test episode.
+        unlabelled_gradient: Whether gradients pass through unlabelled images.
+        precision: `auto` is bf16 where the hardware has it, else scaled fp16 on a GPU and fp32 on a CPU.
+    """
+
+    steps: NonNegativeInt | None = None
+    epochs: NonNegativeInt | None = None
+    epoch_size: PositiveInt | None = None
+    batch: PositiveInt = 8
+    micro_batch: PositiveInt | None = None
+    optimiser: Literal["sgd", "adam", "adamw"] = "adamw"
+    lr: PositiveFloat = 1e-4
+    encoder_lr: NonNegativeFloat = 1.0
+    weight_decay: NonNegativeFloat = 0.0
+    schedule: Literal["poly", "constant"] = "poly"
+    warmup: float = Field(0.0, ge=0, le=1)
+    clip: PositiveFloat | None = None
+    augment: Literal["none", "flips", "aerial", "fptrans", "pfenet"] = "none"
+    scale: tuple[PositiveFloat, PositiveFloat] = (0.9, 1.1)
+    unlabelled: NonNegativeInt | None = None
+    unlabelled_gradient: bool = True
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("a stage needs either train.steps or train.epochs")
+        return self
+
+    def changed(self, overrides: Mapping[str, Any]) -> Self:
+        """This stage with a user's overrides, whose length replaces the recipe's in either unit."""
+        cleared = {"steps": None, "epochs": None} if {"steps", "epochs"} & overrides.keys() else {}
+        return self.parse({**dict(self), **cleared, **overrides}, spell="train.{}".format)
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the stage takes no step."""
+        return not (self.steps or self.epochs)
+
+    def epoch_steps(self, images: int) -> int:
+        """Steps in an epoch over so many eligible images; the last, partial batch is dropped."""
+        return max(1, (self.epoch_size or images) // self.batch)
+
+    def length(self, images: int) -> int:
+        """Steps in the stage."""
+        return self.steps or (self.epochs or 0) * self.epoch_steps(images)
+
+    def rate(self, step: int, steps: int) -> float:
+        """The learning rate of step number `step`, counted from 0, of `steps`."""
+        decay = (1 - step / steps) ** 0.9 if self.schedule == "poly" else 1.0
+        return self.lr * decay * min(1.0, (step + 1) / max(1, math.ceil(self.warmup * steps)))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A named way to build and train a method.
+
+    Attributes:
+        settings: The method's settings that differ from its defaults.
+        stages: In order. A stage named after one of the method's `parts` trains that network on plain multi-class
+            labels; any other trains the method on episodes. A method that does not train has none.
+    """
+
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    stages: Mapping[str, Stage] = field(default_factory=dict)

@@ -1,0 +1,53 @@
+"""Frozen, validated records, and how `--set key=value` changes them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from registry.errors import UserError, unknown
+
+
+class Record(BaseModel):
+    """A frozen record that rejects unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], *, spell: Callable[[str], str] = str) -> Self:
+        """Builds the record from what a user gave, as typed values or as text.
+
+        Args:
+            values: Field values. In text, `none` clears an optional field and commas separate a tuple's items.
+            spell: How the user writes a field's name, for messages.
+        """
+        for key in values:
+            if key not in cls.model_fields:
+                raise unknown("setting", spell(key), map(spell, cls.model_fields))
+        try:
+            return cls.model_validate({key: cls._from_text(key, value) for key, value in values.items()})
+        except ValidationError as error:
+            first = error.errors()[0]
+            subject = f"{spell(str(first['loc'][0]))}={first['input']}" if first["loc"] else "the settings"
+            raise UserError(f"Cannot use {subject}: {first['msg'].removeprefix('Value error, ')}.") from None
+
+    @classmethod
+    def _from_text(cls, key: str, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        annotation = cls.model_fields[key].annotation
+        options = (annotation, *get_args(annotation))
+        if type(None) in options and value.lower() in ("none", "null"):
+            return None
+        if any(get_origin(option) is tuple for option in options):
+            return [item.strip() for item in value.strip("[]()").split(",")]
+        return value
+
+    def plain(self) -> dict[str, Any]:
+        """The fields as JSON values."""
+        return self.model_dump(mode="json")
+
+    def changes_from(self, other: Self) -> dict[str, Any]:
+        """The fields that differ from `other`'s, as JSON values."""
+        before = other.plain()
+        return {key: value for key, value in self.plain().items() if value != before[key]}

@@ -1,0 +1,133 @@
+"""The result file: one method on one fold's episodes, with everything needed to defend the score.
+
+Settings are kept as plain JSON, so that a file stays readable when a method's settings change.
+"""
+
+from typing import Any, Literal
+
+from registry.metrics import Counts, Scores
+from registry.records import Record
+from registry.storage import Stored
+
+
+class ModelFacts(Record):
+    """What was scored.
+
+    Attributes:
+        method: The registered name.
+        title: The name in tables.
+        code: The digest of the method's code.
+        settings: Every setting of the method.
+        recipe: The recipe's name; empty for a method that does not train.
+        stages: Every setting of each stage that ran.
+        changes: The settings that differ from the recipe's, as the user would write them.
+        origin: Where the weights come from.
+        checkpoint: The `--checkpoint` that was given.
+        trained_code: The digest of the code that trained the weights, where it differs from `code`.
+        train_data_hash: The digest of the training split.
+        train_seed: Seeds the initial weights and the training.
+        weights_hash: The digest of the tensors that were scored.
+        unlabelled: The most unlabelled images in an episode.
+        unlabelled_source: Where they come from.
+    """
+
+    method: str
+    title: str
+    code: str
+    settings: dict[str, Any]
+    recipe: str
+    stages: dict[str, dict[str, Any]]
+    changes: dict[str, Any]
+    origin: Literal["training-free", "untrained", "trained", "checkpoint", "imported"]
+    checkpoint: str = ""
+    trained_code: str = ""
+    train_data_hash: str = ""
+    train_seed: int
+    weights_hash: str
+    unlabelled: int = 0
+    unlabelled_source: str = "class"
+
+
+class ProtocolFacts(Record):
+    """What it was scored on.
+
+    Attributes:
+        name: The protocol's name.
+        benchmark: The benchmark's name.
+        title: The benchmark's name in captions.
+        shots: K.
+        fold: This fold.
+        folds: How many folds the benchmark has.
+        classes: The names of the tested classes, by id.
+        rules: Every protocol field.
+        changes: The protocol fields that differ from the benchmark's.
+        validation: Whether the classes are held-out base classes, on training images.
+        data: `official` if the split has the benchmark's known counts, `generated` for the demo, else `other`.
+        data_hash: The digest of the split's images and labels.
+        images: How many images the split has.
+        seed: The draw of episodes.
+        episodes_hash: The digest of the episode list.
+    """
+
+    name: str
+    benchmark: str
+    title: str
+    shots: int
+    fold: int
+    folds: int
+    classes: dict[int, str]
+    rules: dict[str, Any]
+    changes: dict[str, Any]
+    validation: bool
+    data: Literal["official", "generated", "other"]
+    data_hash: str
+    images: int
+    seed: int
+    episodes_hash: str
+
+
+class Provenance(Record):
+    """How the score was computed.
+
+    Attributes:
+        created: When, in UTC.
+        versions: Of Python, fssbench and the libraries that can move a score.
+        device: The processor's or the GPU's name.
+        precision: Of the evaluation.
+        batch_size: Episodes in a batch.
+        eval_seconds: From the first image read to the last count. Seeds that ran together share it by episode count.
+        short_of_unlabelled: Episodes that had fewer unlabelled images than the method wanted.
+    """
+
+    created: str
+    versions: dict[str, str]
+    device: str
+    precision: str
+    batch_size: int
+    eval_seconds: float
+    short_of_unlabelled: int = 0
+
+
+class Result(Stored):
+    """A score and its evidence.
+
+    Attributes:
+        identity: The digest of everything that can move the score. The same identity is not computed twice.
+        model: What was scored.
+        protocol: What it was scored on.
+        provenance: How.
+        scores: Derived from `counts`.
+        counts: One row for each episode, in the list's order.
+    """
+
+    identity: str
+    model: ModelFacts
+    protocol: ProtocolFacts
+    provenance: Provenance
+    scores: Scores
+    counts: tuple[Counts, ...]
+
+    @property
+    def partial(self) -> bool:
+        """Whether a tested class drew no episode, and so is missing from the mean."""
+        return self.scores.class_iou.keys() != self.protocol.classes.keys()
