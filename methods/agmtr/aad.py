@@ -1,0 +1,56 @@
+"""The Agent Aggregation Decoder: agents that draw on superpixels of unlabelled images."""
+
+import numpy as np
+import torch
+from skimage.segmentation import slic
+from torch import Tensor, nn
+from torch.nn import functional
+
+from methods.layers.linear import Linear, zeroed
+from methods.layers.matching import TEMPERATURE, cosines, to_grid, unit
+
+EXCLUDED = torch.finfo(torch.float32).min
+
+
+def superpixel_masks(pixels: np.ndarray, segments: int, side: int) -> np.ndarray:
+    """SLIC on `(H, W, 3)` uint8, as `(superpixels, side²)` bool. Those that hold no cell are left out."""
+    labels = slic(pixels.astype(np.float32) / 255, n_segments=segments, compactness=10, start_label=0)
+    cells = to_grid(torch.from_numpy(labels)[None], side)[0].numpy()
+    return np.unique(cells)[:, None] == cells
+
+
+class GraphAttention(nn.Module):
+    """Eq. 8: one residual, pre-norm GAT layer with one head, between nodes whose cosine exceeds a threshold."""
+
+    def __init__(self, width: int, threshold: float) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.project = zeroed(Linear(width, width, bias=False))
+        self.ends = nn.Linear(width, 2, bias=False)
+        self.threshold = threshold
+
+    def forward(self, nodes: Tensor, valid: Tensor) -> Tensor:
+        """Updates `(B, m, C)` nodes, of which the `(B, m)` valid ones are in the graph."""
+        with torch.no_grad():
+            linked = (cosines(nodes, unit(nodes)) > self.threshold) & valid[:, None]
+        projected = self.project(self.norm(nodes))
+        source, neighbour = self.ends(projected).float().unbind(dim=-1)
+        logits = functional.leaky_relu(source[:, :, None] + neighbour[:, None], 0.1)
+        return nodes + functional.elu(logits.masked_fill(~linked, EXCLUDED).softmax(dim=-1) @ projected)
+
+
+class AgentAggregationDecoder(nn.Module):
+    """Eq. 8 and 9."""
+
+    def __init__(self, width: int, *, gat: bool, threshold: float) -> None:
+        super().__init__()
+        self.graph = GraphAttention(width, threshold) if gat else None
+        self.beta = nn.Parameter(torch.tensor(0.4))
+
+    def forward(self, agents: Tensor, prototypes: Tensor, valid: Tensor) -> Tensor:
+        """Adds to `(B, A + 1, C)` agents the `(B, m, C)` superpixel prototypes like them, of the `(B, m)` valid ones."""
+        if self.graph is not None:
+            prototypes = self.graph(prototypes, valid)
+        logits = TEMPERATURE * cosines(agents, unit(prototypes))
+        weights = logits.masked_fill(~valid[:, None], EXCLUDED).softmax(dim=-1) * valid[:, None]
+        return agents + self.beta * (weights @ prototypes)

@@ -1,0 +1,1 @@
+"""Encoders, layers and losses that several methods share."""

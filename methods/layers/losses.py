@@ -1,0 +1,40 @@
+"""Losses on a query's mask. Masks are `(B, H, W)` int64: 0 background, 1 target, 255 ignored."""
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from methods.layers.matching import resize
+from registry import IGNORE
+
+
+def boundary_closeness(masks: Tensor) -> Tensor:
+    """exp(−d/25) as `(B, H, W)` float32, where d is the distance in pixels to the target's boundary.
+
+    A boundary pixel has both target and non-target in its 3×3 neighbourhood; the image's outside is non-target.
+    """
+    maps = []
+    for target in (masks == 1).to(torch.uint8).cpu().numpy():
+        around = cv2.boxFilter(target, -1, (3, 3), normalize=False, borderType=cv2.BORDER_CONSTANT)
+        away = ((around == 0) | (around == 9)).astype(np.uint8)
+        distance = cv2.distanceTransform(away, cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
+        maps.append(np.exp(-distance / 25))
+    return torch.from_numpy(np.stack(maps)).to(masks.device)
+
+
+def weighted_cross_entropy(logits: Tensor, masks: Tensor, weights: Tensor) -> Tensor:
+    """FPTrans's two-class loss, for each of P predictions of the same queries.
+
+    Args:
+        logits: `(B, P, 2, h, w)`, resized here to the masks.
+        masks: `(B, H, W)`.
+        weights: `(B, H, W)`. As published, ignored pixels still count in their sum.
+
+    Returns:
+        `(P,)`.
+    """
+    margin = resize((logits[:, :, 1] - logits[:, :, 0]).float(), masks.shape[-2:])
+    wrong = margin * torch.where(masks == 1, -1.0, 1.0)[:, None]
+    return (functional.softplus(wrong) * (weights * (masks != IGNORE))[:, None]).sum(dim=(0, 2, 3)) / weights.sum()

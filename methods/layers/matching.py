@@ -1,0 +1,56 @@
+"""Masks on a feature grid, prototypes, and cosine matching."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+TEMPERATURE = 20.0
+
+
+def resize(maps: Tensor, size: int | tuple[int, ...]) -> Tensor:
+    """Bilinear resizing of `(N, C, h, w)` with aligned corners, which is what all five papers' networks use."""
+    size = (size, size) if isinstance(size, int) else tuple(size)
+    return maps if maps.shape[-2:] == size else functional.interpolate(maps, size, mode="bilinear", align_corners=True)
+
+
+def to_grid(labels: Tensor, side: int) -> Tensor:
+    """`(N, H, W)` labels to `(N, side²)`, by nearest neighbour."""
+    rows, columns = (torch.arange(side, device=labels.device) * length // side for length in labels.shape[1:])
+    return labels[:, rows][:, :, columns].flatten(1)
+
+
+def support_cells(masks: Tensor, side: int) -> tuple[Tensor, Tensor]:
+    """Which cells are target and which background, as two `(N, side²)` bool, from `(N, H, W)` masks.
+
+    A target that nearest neighbour misses altogether takes the cells that it touches.
+    """
+    labels = to_grid(masks, side)
+    touched = functional.adaptive_max_pool2d((masks == 1).float(), side).flatten(1) > 0
+    target = torch.where((labels == 1).any(dim=1, keepdim=True), labels == 1, touched)
+    return target, (labels == 0) & ~target
+
+
+def masked_mean(cells: Tensor, weights: Tensor, eps: float = 1e-5) -> Tensor:
+    """Masked average pooling of `(…, n, C)` cells under `(…, M, n)` masks, to `(…, M, C)`. An empty mask gives zero."""
+    weights = weights.float()
+    return (weights / (weights.sum(dim=-1, keepdim=True) + eps)).to(cells.dtype) @ cells
+
+
+def unit(vectors: Tensor) -> Tensor:
+    """Float32 vectors of length 1 along the last axis. Zero stays zero."""
+    return functional.normalize(vectors.float(), dim=-1, eps=1e-8)
+
+
+def cosines(vectors: Tensor, unit_cells: Tensor) -> Tensor:
+    """`(B, M, n)` cosines between `(B, M, C)` vectors and `(B, n, C)` cells that `unit` has already scaled.
+
+    They are float32 under mixed precision too: bf16 is too coarse for values that are then multiplied by 20 or 100.
+    """
+    with torch.autocast(vectors.device.type, enabled=False):
+        return (unit_cells @ unit(vectors).mT).mT
+
+
+def two_class_logits(similarity: Tensor, targets: int) -> Tensor:
+    """`(…, 2, n)` background and target logits from `(…, M, n)` cosines, whose first `targets` rows are the target's."""
+    best = [similarity[..., targets:, :].amax(dim=-2), similarity[..., :targets, :].amax(dim=-2)]
+    return TEMPERATURE * torch.stack(best, dim=-2)

@@ -1,0 +1,68 @@
+"""What all timm encoders share: construction, normalisation and pretrained weights."""
+
+from typing import Any
+
+import timm
+import torch
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch import Tensor
+
+from registry import UserError
+from registry.errors import nearest
+from registry.network import Encoder, NetworkSettings
+
+
+class TimmEncoder(Encoder):
+    """Wraps the timm model that the settings name, without its classifier."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, settings: NetworkSettings, **options: Any) -> None:
+        super().__init__()
+        self.settings = settings
+        self.model = self._create(pretrained=False, **options)
+        config = self.model.pretrained_cfg
+        imagenet = settings.normalisation == "imagenet"
+        for name, default in (("mean", IMAGENET_DEFAULT_MEAN), ("std", IMAGENET_DEFAULT_STD)):
+            values = default if imagenet else config.get(name, default)
+            self.register_buffer(name, torch.tensor(values).view(1, 3, 1, 1), persistent=False)
+
+    def normalise(self, images: Tensor) -> Tensor:
+        """`(N, 3, H, W)` RGB in [0, 1] to what the weights expect."""
+        return (images - self.mean) / self.std
+
+    def load_pretrained(self) -> None:
+        backbone, weights = self.settings.backbone, self.settings.weights
+        if weights == "random":
+            return
+        # The overlay replaces timm's download and keeps its key conversions. Its loader does not run pickled code.
+        overlay = {} if weights == "pretrained" else {"file": weights, "custom_load": weights.endswith(".npz")}
+        try:
+            state = self._create(pretrained=True, pretrained_cfg_overlay=overlay).state_dict()
+        except UserError:
+            raise
+        except Exception as error:  # the hub's clients and the file readers share no base class
+            cause = str(error).strip().partition("\n")[0][:160].rstrip(".: ")
+            if overlay:
+                raise UserError(
+                    f"{weights} does not hold weights for '{backbone}' ({cause}). Give timm's file for that model."
+                ) from None
+            raise UserError(
+                f"The pretrained weights of '{backbone}' could not be downloaded ({cause}). Check the connection to "
+                "huggingface.co, or fetch the file elsewhere and pass --set weights=FILE, or choose another --backbone."
+            ) from None
+        state = self.adapt(state)
+        self.model.load_state_dict({key: state[key] for key in self.model.state_dict()})
+
+    def adapt(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Fits the weights of timm's unchanged model to ours. Entries that ours lacks are then dropped."""
+        return state
+
+    def _create(self, **options: Any) -> Any:
+        name = self.settings.backbone
+        tags = timm.list_pretrained(f"{name.partition('.')[0]}.*")
+        if not timm.is_model(name) or ("." in name and name not in tags):
+            hint = nearest(name, tags or timm.list_models())
+            raise UserError(f"Unknown backbone '{name}'.{hint} It must be a timm model name.")
+        return timm.create_model(name, num_classes=0, **options)
