@@ -1,0 +1,1 @@
+"""Result files to tables. Nothing here imports torch or runs a model."""

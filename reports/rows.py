@@ -1,0 +1,161 @@
+"""Which results share a row of a table, and what sets a row apart from the others."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from registry.results import Result
+from registry.storage import digest
+
+BACKBONES = {
+    "vit_small_patch16_224.augreg_in21k_ft_in1k": "ViT-S/16",
+    "vit_base_patch16_384.augreg_in1k": "ViT-B/16",
+    "vit_small_patch14_dinov2.lvd142m": "DINOv2-S/14",
+    "vit_base_patch14_dinov2.lvd142m": "DINOv2-B/14",
+    "deit_tiny_distilled_patch16_224.fb_in1k": "DeiT-T/16",
+    "deit_small_distilled_patch16_224.fb_in1k": "DeiT-S/16",
+    "deit_base_distilled_patch16_384.fb_in1k": "DeiT-B/16",
+}
+"""The papers' names for pretrained weights. Other weights go by their timm name."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """Results of one model, which differ only in their shots, folds and seeds."""
+
+    results: tuple[Result, ...]
+    label: str = ""
+
+    @property
+    def backbone(self) -> str:
+        """The encoder's name."""
+        name = self.results[0].model.settings["backbone"]
+        return BACKBONES.get(name, name)
+
+    def fold_score(self, shots: int, fold: int, metric: str = "miou") -> float | None:
+        """The mean over seeds, if that fold has been run."""
+        scores = [getattr(result.scores, metric) for result in self.results
+                  if (result.protocol.shots, result.protocol.fold) == (shots, fold)]  # fmt: skip
+        return fmean(scores) if scores else None
+
+    def mean(self, shots: int, metric: str = "miou") -> float | None:
+        """The mean over folds, unless one is missing."""
+        scores = [self.fold_score(shots, fold, metric) for fold in range(self.results[0].protocol.folds)]
+        return None if None in scores else fmean(filter(lambda score: score is not None, scores))  # type: ignore[arg-type]
+
+    def notes(self) -> list[str]:
+        """What a reader must know before comparing this row with another."""
+        return list(dict.fromkeys(note for result in self.results for note in _notes(result)))
+
+    def seeds(self, *, training: bool = False) -> str:
+        """The draws of episodes, or the training seeds, that its cells average; cell by cell where they differ."""
+        cells = defaultdict(set)
+        for result in self.results:
+            cells[result.protocol.shots, result.protocol.fold].add(
+                result.model.train_seed if training else result.protocol.seed
+            )
+        lists = [" ".join(map(str, sorted(seeds))) for _, seeds in sorted(cells.items())]
+        return lists[0] if len(set(lists)) == 1 else " / ".join(lists)
+
+
+def rows_of(results: Iterable[Result]) -> list[Row]:
+    """Groups results into labelled rows, by backbone and then by name. Different models are never averaged."""
+    variants = defaultdict(list)
+    for result in sorted(results, key=lambda result: (result.provenance.created, result.identity), reverse=True):
+        variants[variant(result)].append(result)
+    rows = [Row(tuple(run)) for group in variants.values() for run in _by_weights(group)]
+    labelled = [Row(row.results, _label(row, rows)) for row in rows]
+    return sorted(labelled, key=lambda row: (row.backbone, row.label))
+
+
+def variant(result: Result) -> str:
+    """A digest that results share if they differ only in their shots, folds, seeds and the weights that follow."""
+    model = result.model.model_dump(exclude={"title", "train_seed", "weights_hash"})
+    return digest([model, result.provenance.precision, len(result.counts)])
+
+
+def spell(settings: Mapping[str, Any]) -> list[str]:
+    """Settings as `--set` takes them."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, list):
+            return ",".join(map(text, value))
+        return value if isinstance(value, str) else str(value).lower()
+
+    return [f"{key}={text(value)}" for key, value in sorted(settings.items())]
+
+
+def _by_weights(results: Sequence[Result]) -> list[list[Result]]:
+    """Parts results, newest first, that fill the same cell with other weights, as after a checkpoint was replaced."""
+    runs: list[tuple[dict[Any, str], dict[Any, Result]]] = []
+    for result in results:
+        cell = result.protocol.shots, result.protocol.fold, result.model.train_seed
+        place, own = (cell, result.protocol.seed), result.model.weights_hash
+        fitting = next((run for run in runs if run[0].get(cell, own) == own and place not in run[1]), None)
+        if fitting is None:
+            runs.append(fitting := ({}, {}))
+        fitting[0][cell], fitting[1][place] = own, result
+    return [list(members.values()) for _, members in runs]
+
+
+def _plain_label(row: Row) -> list[str]:
+    model = row.results[0].model
+    return [model.title, *spell({key: value for key, value in model.changes.items() if key != "backbone"})]
+
+
+DIFFERENCES: tuple[Callable[[Result], str], ...] = (
+    lambda result: result.model.method,
+    lambda result: result.model.origin,
+    lambda result: f"recipe {result.model.recipe or 'none'}",
+    lambda result: f"{len(result.counts)} episodes",
+    lambda result: result.provenance.precision,
+    lambda result: f"code {result.model.code[:6]}",
+    lambda result: f"trained by code {(result.model.trained_code or result.model.code)[:6]}",
+    lambda result: result.model.checkpoint,
+    lambda result: f"training data {result.model.train_data_hash[:6]}",
+    lambda result: f"result {result.identity[:6]}",
+)
+
+
+def _label(row: Row, rows: Sequence[Row]) -> str:
+    """The title with the user's changes, then as much more as it takes to tell the row from its namesakes."""
+    title, *details = plain = _plain_label(row)
+    alike = [other for other in rows if other.backbone == row.backbone and _plain_label(other) == plain]
+    for describe in DIFFERENCES:
+        own = describe(row.results[0])
+        same = [other for other in alike if describe(other.results[0]) == own]
+        if len(same) < len(alike):
+            details.append(own)
+            alike = same
+    return f"{title} ({', '.join(details)})" if details else title
+
+
+def _notes(result: Result) -> Iterable[str]:
+    model = result.model
+    if model.unlabelled:
+        source = (
+            "known to hold the episode's class" if model.unlabelled_source == "class" else "from anywhere in the split"
+        )
+        yield f"Also uses up to {model.unlabelled} unlabelled images {source}."
+    if model.origin == "untrained":
+        yield "Not trained."
+    elif model.recipe == "quick":
+        yield "Short recipe (quick), not the paper's."
+    if model.settings.get("weights") == "random":
+        yield "Random encoder weights, not pretrained ones."
+    if model.origin == "checkpoint":
+        yield "Checkpoint supplied by the user."
+    if model.origin == "imported":
+        yield "Imported checkpoint; its training and its fold are not verified."
+    if model.trained_code:
+        yield "Trained by an earlier version of the method's code."
+    if model.changes.get("protocol.checkpoint") == "best":
+        yield "Checkpoint chosen on the test episodes."
+    if "protocol.novel_images" in model.changes:
+        yield "Another filter on training images than the benchmark's."
+    if result.provenance.precision != "fp32":
+        yield f"Scored in {result.provenance.precision}."
+    if result.partial:
+        yield "Partial: a class drew no episode, and is missing from the mean."

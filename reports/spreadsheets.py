@@ -1,0 +1,94 @@
+"""Tables and results as CSV."""
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from registry.results import Result
+from reports.comparison import Table
+from reports.rows import spell, variant
+
+KEY = ("method", "protocol", "fold", "seed", "train_seed")
+
+
+def comparison_csv(table: Table) -> str:
+    """One header row, and the notes and the data spelled out in each row."""
+    scores = [f"{shots} {column}" for shots in table.shots for column in table.columns]
+    rows = ([line.backbone, line.label, *line.scores, " ".join(line.notes), table.caption] for line in table.lines)
+    return _csv(["Backbone", "Method", *scores, "Notes", "Measured"], rows)
+
+
+def results_csv(results: Sequence[Result]) -> str:
+    """A row for each run, fold and seed. Rows with the same `variant` are the same model."""
+    rows = [_result_row(result) for result in _ordered(results)]
+    return _csv(list(rows[0]), (row.values() for row in rows))
+
+
+def classes_csv(results: Sequence[Result]) -> str:
+    """A row for each class of each result; the IoU is empty for a class that drew no episode."""
+    rows = (
+        [*_key(result), label, name, result.scores.class_episodes.get(label, 0), _percent(result.scores.class_iou.get(label)),
+         result.protocol.data, result.identity]
+        for result in _ordered(results)
+        for label, name in result.protocol.classes.items()
+    )  # fmt: skip
+    return _csv([*KEY, "class_id", "class", "episodes", "iou", "data", "identity"], rows)
+
+
+def _key(result: Result) -> tuple[str, str, int, int, int]:
+    return (
+        result.model.method,
+        result.protocol.name,
+        result.protocol.fold,
+        result.protocol.seed,
+        result.model.train_seed,
+    )
+
+
+def _ordered(results: Sequence[Result]) -> list[Result]:
+    return sorted(results, key=lambda result: (_key(result), result.provenance.created, result.identity))
+
+
+def _result_row(result: Result) -> dict[str, Any]:
+    model, facts, scores = result.model, result.protocol, result.scores
+    rules = {f"protocol.{key}": value for key, value in facts.changes.items()}
+    return dict(zip(KEY, _key(result), strict=True)) | {
+        "episodes": len(result.counts),
+        "episodes_hash": facts.episodes_hash,
+        "miou": _percent(scores.miou),
+        "miou_low": _percent(scores.interval[0]),
+        "miou_high": _percent(scores.interval[1]),
+        "fb_iou": _percent(scores.fb_iou),
+        "partial": str(result.partial).lower(),
+        "eval_seconds": result.provenance.eval_seconds,
+        "backbone": model.settings["backbone"],
+        "recipe": model.recipe,
+        "changes": " ".join(spell(model.changes | rules)),
+        "origin": model.origin,
+        "precision": result.provenance.precision,
+        "split": "validation" if facts.validation else "test",
+        "data": facts.data,
+        "data_hash": facts.data_hash,
+        "code": model.code,
+        "weights_hash": model.weights_hash,
+        "device": result.provenance.device,
+        "created": result.provenance.created,
+        "variant": variant(result),
+        "identity": result.identity,
+    }
+
+
+def _percent(value: float | None) -> str:
+    return "" if value is None else f"{value:.4f}"
+
+
+def _csv(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows([header, *([_inert(cell) for cell in row] for row in rows)])
+    return text.getvalue()
+
+
+def _inert(cell: Any) -> Any:
+    """Keeps a spreadsheet from reading text as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
