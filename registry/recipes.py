@@ -45,7 +45,7 @@ class Stage(Record):
     schedule: Literal["poly", "constant"] = "poly"
     warmup: float = Field(0.0, ge=0, le=1)
     clip: PositiveFloat | None = None
-    augment: Literal["none", "flips", "aerial", "fptrans", "pfenet"] = "none"
+    augment: Literal["none", "flips", "fptrans", "pfenet"] = "none"
     scale: tuple[PositiveFloat, PositiveFloat] = (0.9, 1.1)
     unlabelled: NonNegativeInt | None = None
     unlabelled_gradient: bool = True

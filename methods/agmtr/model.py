@@ -12,7 +12,7 @@ from methods.agmtr.aad import AgentAggregationDecoder, superpixel_masks
 from methods.agmtr.ale import AgentLearningEncoder
 from methods.agmtr.recipes import agmtr_recipes
 from methods.agmtr.sad import SemanticAlignmentDecoder
-from methods.layers.losses import boundary_closeness, weighted_cross_entropy
+from methods.layers.losses import boundary_closeness, class_weights, weighted_cross_entropy
 from methods.layers.matching import cosines, masked_mean, support_cells, two_class_logits, unit
 from methods.layers.upsampler import Upsampler
 from methods.layers.vit import ViT, ViTSettings
@@ -23,14 +23,24 @@ from registry.network import Task
 from registry.recipes import Recipe
 
 
+class BaselineSettings(ViTSettings):
+    """What AgMTR shares with its baseline.
+
+    Attributes:
+        target_weight: How much more a target pixel weighs in the losses. The paper has 1.
+    """
+
+    target_weight: PositiveFloat = 1.0
+
+
 @METHODS.register("baseline")
 class Baseline(Method):
     """AgMTR's baseline: its encoder and upsampler, trained, with one target and one background prototype."""
 
     title = "Baseline"
-    Settings: type[ViTSettings] = ViTSettings
+    Settings: type[BaselineSettings] = BaselineSettings
 
-    def __init__(self, settings: ViTSettings, task: Task) -> None:
+    def __init__(self, settings: BaselineSettings, task: Task) -> None:
         super().__init__(settings, task)
         self.encoder = ViT(settings)
         self.upsampler = Upsampler(self.encoder.width, start_plain=True)
@@ -72,14 +82,14 @@ class Baseline(Method):
         return two_class_logits(similarity, similarity.shape[-2] - 1).unflatten(-1, (self.side, self.side))
 
     def losses(self, prediction: Prediction, target: Target) -> dict[str, Tensor]:
-        weights = 1 + boundary_closeness(target.masks)
+        weights = (1 + boundary_closeness(target.masks)) * class_weights(target.masks, self.settings.target_weight)
         terms = {"main": weighted_cross_entropy(prediction.scores[:, None], target.masks, weights)[0]}
         if (blocks := prediction.extras.get("block_scores")) is not None:  # Eq. 13 and 15
             terms["agents"] = self.settings.gamma * weighted_cross_entropy(blocks, target.masks, weights).mean()
         return terms
 
 
-class AgMTRSettings(ViTSettings):
+class AgMTRSettings(BaselineSettings):
     """The switches of the paper's ablations, at the paper's values.
 
     Attributes:

@@ -24,6 +24,11 @@ def boundary_closeness(masks: Tensor) -> Tensor:
     return torch.from_numpy(np.stack(maps)).to(masks.device)
 
 
+def class_weights(masks: Tensor, target_weight: float) -> Tensor:
+    """`(B, H, W)` float32: `target_weight` on the target, and 1 elsewhere."""
+    return torch.where(masks == 1, target_weight, 1.0)
+
+
 def weighted_cross_entropy(logits: Tensor, masks: Tensor, weights: Tensor) -> Tensor:
     """FPTrans's two-class loss, for each of P predictions of the same queries.
 

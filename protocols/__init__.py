@@ -1,0 +1,1 @@
+"""Data sets, episodes, training, evaluation, and their commands. Methods are reached by name, through `registry`."""

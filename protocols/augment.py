@@ -1,0 +1,83 @@
+"""Training augmentations.
+
+Each takes `(H, W, 3)` uint8 pixels and `(H, W)` labels in the original frame, and returns both at the frame's size.
+Its randomness comes from one integer, the draw.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+
+from registry import IGNORE
+from registry.frame import Frame, resize_labels
+
+MEAN_COLOUR = (124, 116, 104)
+Pair = tuple[np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """One of a stage's augmentations.
+
+    Attributes:
+        frame: The network's input.
+        name: `none` only fits the frame. `flips` adds one of the square's eight symmetries. `fptrans` and `pfenet` are
+            those papers': rescale, rotate, blur, mirror, pad and crop. They differ in their borders and their crops.
+        scale: The range of the rescaling.
+    """
+
+    frame: Frame
+    name: str = "none"
+    scale: tuple[float, float] = (1.0, 1.0)
+
+    @property
+    def views(self) -> int | None:
+        """How many different views an image has, where they are few enough to cache."""
+        return {"none": 1, "flips": 8}.get(self.name)
+
+    def __call__(self, pixels: np.ndarray, labels: np.ndarray, draw: int, *, binary: bool) -> Pair:
+        """One view. If the labels are a `binary` mask, the view keeps some of its target."""
+        if self.name in ("fptrans", "pfenet"):
+            view = self._published(pixels, labels, np.random.default_rng(draw))
+            if not binary or (view[1] == 1).any():
+                return view
+            draw = 0
+        labels = self.frame.mask(labels) if binary else self.frame.labels(labels)
+        return _symmetry(self.frame.image(pixels), draw), _symmetry(labels, draw)
+
+    def _published(self, pixels: np.ndarray, labels: np.ndarray, random: np.random.Generator) -> Pair:
+        border = cv2.BORDER_REFLECT_101 if self.name == "fptrans" else cv2.BORDER_CONSTANT
+        zoom = random.uniform(*self.scale)
+        height, width = (max(1, round(side * zoom)) for side in labels.shape)
+        pixels, labels = cv2.resize(pixels, (width, height)), resize_labels(labels, height, width)
+        if random.random() < 0.5:
+            turn = cv2.getRotationMatrix2D((width / 2, height / 2), random.uniform(-10, 10), 1)
+            common: dict[str, Any] = {"M": turn, "dsize": (width, height), "borderMode": border}
+            pixels = cv2.warpAffine(pixels, flags=cv2.INTER_LINEAR, borderValue=MEAN_COLOUR, **common)
+            labels = cv2.warpAffine(labels, flags=cv2.INTER_NEAREST, borderValue=IGNORE, **common)
+        if random.random() < 0.5:
+            pixels = cv2.GaussianBlur(pixels, (5, 5), 0)
+        if random.random() < 0.5:
+            pixels, labels = cv2.flip(pixels, 1), cv2.flip(labels, 1)
+        rows, columns = (max(0, self.frame.size - side) for side in (height, width))
+        margins = (rows // 2, rows - rows // 2, columns // 2, columns - columns // 2)
+        pixels = cv2.copyMakeBorder(pixels, *margins, border, value=MEAN_COLOUR)
+        labels = cv2.copyMakeBorder(labels, *margins, border, value=IGNORE)
+        window = self._crop(labels, random, tries=2 if self.name == "fptrans" else 32)
+        return pixels[window], labels[window]
+
+    def _crop(self, labels: np.ndarray, random: np.random.Generator, *, tries: int) -> tuple[slice, slice]:
+        """The first random square that keeps 85 % of label 1, or else the last one tried."""
+        size, target = self.frame.size, labels == 1
+        for _ in range(tries):
+            top, left = (int(random.integers(side - size + 1)) for side in labels.shape)
+            window = np.s_[top : top + size, left : left + size]
+            if np.count_nonzero(target[window]) >= 0.85 * np.count_nonzero(target):
+                break
+        return window
+
+
+def _symmetry(array: np.ndarray, draw: int) -> np.ndarray:
+    return np.rot90(array[:, ::-1] if draw & 4 else array, draw & 3)

@@ -1,0 +1,51 @@
+"""A benchmark that needs no data: generated scenes, written once to the cache folder."""
+
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock
+from PIL import Image
+
+from protocols.benchmark import Benchmark, Rules
+from protocols.benchmarks import scenes
+from protocols.console import progress
+from protocols.splits import Index, Split
+from registry import BENCHMARKS
+from registry.storage import atomic, cache_folder, digest
+
+SCENES = {"train": 450, "test": 300}
+
+
+@BENCHMARKS.register("demo")
+class Demo(Benchmark):
+    """Generated aerial-looking scenes, 15 classes in three folds. Its scores say nothing about real imagery."""
+
+    title = "Demo"
+    classes = {label: kind.name for label, kind in enumerate(scenes.KINDS, 1)}  # noqa: RUF012
+    folds = ((1, 2, 3, 4, 5), (6, 7, 8, 9, 10), (11, 12, 13, 14, 15))
+    rules = Rules(min_area=512, novel_images="remove")  # the same share of a tile as iSAID's 2,048
+    episodes = 200
+    size = scenes.SIDE
+    recipe = "quick"
+    quick_share = 0.1
+
+    def split(self, data: Path, part: Literal["train", "test"]) -> Split:
+        folder = cache_folder() / "demo" / digest(Path(scenes.__file__).read_bytes()) / part
+        files = {
+            (name := f"{part}{number:04}"): (folder / f"{name}.png", folder / f"{name}_mask.png")
+            for number in range(SCENES[part])
+        }
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):
+            missing = [(n, pair) for n, pair in enumerate(files.values()) if not all(map(Path.exists, pair))]
+            if missing:
+                with progress(f"Generating the demo's {part} scenes", len(missing), "scene") as bar:
+                    for number, pair in missing:
+                        for file, array in zip(pair, scenes.scene(number, stream=int(part == "test")), strict=True):
+                            with atomic(file) as scratch:
+                                Image.fromarray(array).save(scratch, "PNG", compress_level=1)
+                        bar.update()
+        return Split("demo", folder, files, self.classes, {(0, 0, 0): 0})
+
+    def standing(self, test: Index) -> Literal["generated"]:
+        return "generated"

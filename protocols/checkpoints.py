@@ -1,0 +1,94 @@
+"""Weight files: safetensors, with a record of their training in the header. Reading that record needs no torch."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
+
+from registry import UserError
+from registry.storage import Stored, atomic
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+HEADER_KEY = "fssbench"
+
+
+class Training(Stored):
+    """How a checkpoint came to be. It holds no date, so the same training gives the same file.
+
+    Attributes:
+        network: The method's registered name, or the class name of a part.
+        code: The digest of its code.
+        settings: All of its settings.
+        recipe: The recipe's name.
+        stages: Every setting of each stage up to this one.
+        changes: The settings and rules that differ from the recipe's and the benchmark's.
+        shots: K in training.
+        classes: The (data set, class) pairs that it has seen labelled.
+        data_hash: The digest of the training split.
+        seed: The training seed.
+    """
+
+    network: str
+    code: str
+    settings: dict[str, Any]
+    recipe: str
+    stages: dict[str, dict[str, Any]]
+    changes: dict[str, Any]
+    shots: int
+    classes: tuple[tuple[str, str], ...]
+    data_hash: str
+    seed: int
+
+
+def save(path: Path, tensors: Mapping[str, "Tensor"], header: Stored) -> None:
+    """Writes the tensors atomically."""
+    from safetensors.torch import save as serialise
+
+    plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    with atomic(path) as scratch:
+        scratch.write_bytes(serialise(plain, {HEADER_KEY: header.to_json()}))
+
+
+def read_header(path: Path) -> str | None:
+    """The JSON that `save` stored; None for a safetensors file from elsewhere."""
+    with _opened(path, "numpy") as file:
+        return (file.metadata() or {}).get(HEADER_KEY)
+
+
+def read_tensors(path: Path) -> dict[str, "Tensor"]:
+    """The tensors, on the CPU."""
+    with _opened(path, "pt") as file:
+        return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+
+
+def load_strictly(network: "nn.Module", state: Mapping[str, "Tensor"], origin: Path) -> None:
+    """Loads a state dict whose keys and shapes are exactly the network's."""
+    own = network.state_dict()
+    faults = [f"it lacks {key}" for key in own if key not in state]
+    faults += [f"it has the unknown entry {key}" for key in state if key not in own]
+    faults += [f"its {key} is {tuple(state[key].shape)}, not {tuple(own[key].shape)}"
+               for key in own if key in state and state[key].shape != own[key].shape]  # fmt: skip
+    if faults:
+        more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
+        raise UserError(f"{origin} does not fit {type(network).__name__}: {faults[0]}{more}. Use the shots, backbone "
+                        "and settings that it was trained with.")  # fmt: skip
+    network.load_state_dict(state)
+
+
+def is_safetensors(path: Path) -> bool:
+    """Whether the file starts as one does: a length, then a JSON object."""
+    with path.open("rb") as file:
+        return file.read(9)[8:] == b"{"
+
+
+@contextmanager
+def _opened(path: Path, framework: str) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework) as file:
+            yield file
+    except SafetensorError as error:
+        raise UserError(f"{path} is damaged ({error}). Restore it, or move it away to train again.") from None

@@ -1,0 +1,20 @@
+"""The `fssbench` console script, which passes each verb on to its module."""
+
+import argparse
+import importlib
+from collections.abc import Sequence
+
+VERBS = {
+    "run": ("protocols.run", "train what is missing, evaluate, and write tables"),
+    "tables": ("reports.tables", "write the tables of a results folder again"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The command line."""
+    parser = argparse.ArgumentParser("fssbench", description="Few-shot segmentation methods on shared episodes.")
+    verbs = parser.add_subparsers(dest="verb", required=True)
+    for verb, (_, purpose) in VERBS.items():
+        verbs.add_parser(verb, help=purpose, add_help=False)
+    chosen, rest = parser.parse_known_args(argv)
+    return importlib.import_module(VERBS[chosen.verb][0]).main(rest, f"fssbench {chosen.verb}")

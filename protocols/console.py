@@ -1,0 +1,28 @@
+"""Messages and progress bars. They go to standard error, which leaves standard output to the tables."""
+
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+
+def say(message: str) -> None:
+    """Prints a line without breaking a progress bar."""
+    tqdm.write(message, file=sys.stderr)
+
+
+def progress(label: str, total: int, unit: str, *, done: int = 0) -> Any:
+    """A bar with the time left. In a log file it is redrawn only twice a minute."""
+    interval = 0.2 if sys.stderr.isatty() else 30
+    return tqdm(
+        desc=label, total=total, unit=unit, initial=done, mininterval=interval, maxinterval=2 * interval + 10,
+        dynamic_ncols=True, smoothing=0.05,
+    )  # fmt: skip
+
+
+def duration(seconds: float) -> str:
+    """A rough length of time, in the unit that suits it."""
+    for limit, unit, name in ((100, 1, "seconds"), (6000, 60, "minutes"), (172_800, 3600, "hours")):
+        if seconds < limit:
+            return f"{max(2, round(seconds / unit))} {name}"
+    return f"{seconds / 86_400:.0f} days"

@@ -1,0 +1,83 @@
+"""From a request to its results."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from protocols.benchmark import Rules
+from protocols.console import say
+from protocols.jobs import Job, find_checkpoint
+from protocols.options import Options
+from protocols.plans import Plan, make_plan
+from protocols.protocol import Protocol
+from registry import METHODS, UserError
+from registry.errors import nearest
+from registry.results import Result
+
+
+def results_for(methods: Sequence[str], protocols: Sequence[str], options: Options) -> list[Result]:
+    """Trains and scores what `options.out` lacks. Every job is checked before any of them starts."""
+    names = [name for method in methods for name in _names(method)]
+    jobs = [job for name in dict.fromkeys(protocols) for job in _jobs(list(dict.fromkeys(names)), name, options)]
+    if pending := [job for job in jobs if job.unscored()]:
+        options.out.mkdir(parents=True, exist_ok=True)
+        from protocols.execute import execute
+
+        execute(pending, options)
+    else:
+        say("Nothing to train or score: every result is already there.")
+    return [Result.load(job.result_path(episodes)) for job in jobs for episodes in job.lists]
+
+
+def _names(method: str) -> list[str]:
+    return METHODS.add_file(Path(method)) if method.endswith(".py") else [METHODS.entry(method).name]
+
+
+def _jobs(methods: Sequence[str], name: str, options: Options) -> Iterator[Job]:
+    overrides = dict(options.settings)
+    if options.backbone is not None and overrides.setdefault("backbone", options.backbone) != options.backbone:
+        raise UserError("--backbone and --set backbone=… disagree. Give one of them.")
+    rules = {
+        key.removeprefix("protocol."): overrides.pop(key) for key in options.settings if key.startswith("protocol.")
+    }
+    protocol = Protocol(name, options.data, rules, validate=options.validation)
+    recipe, template = options.recipe or protocol.benchmark.recipe, options.checkpoint
+    folds = [protocol.fold(number) for number in dict.fromkeys(options.folds or range(len(protocol.benchmark.folds)))]
+    count = options.episodes or protocol.benchmark.episodes
+
+    for fold in folds:
+        lists = [fold.episodes(seed, count) for seed in dict.fromkeys(options.seeds)]
+        found = {
+            method: find_checkpoint(template, method, fold.number) if template else (None, None) for method in methods
+        }
+        plans = [
+            make_plan(method, protocol, recipe, overrides, header or path) for method, (path, header) in found.items()
+        ]
+        _check_known(overrides, plans, report=fold is folds[0])
+        for plan, (path, header) in zip(plans, found.values(), strict=True):
+            if path and not header and "{fold}" not in str(template) and len(folds) > 1:
+                raise UserError(f"{path} does not record the fold that it was trained for. Name that fold with --folds, "
+                                "or put {fold} in the path.")  # fmt: skip
+            for seed in [header.seed] if header else _train_seeds(plan, options, imported=path is not None):
+                job = Job(plan, fold, seed, lists, options, path, header)
+                job.check_checkpoint()
+                yield job
+
+
+def _train_seeds(plan: Plan, options: Options, *, imported: bool) -> Sequence[int]:
+    """Weights that no seed can move are scored once."""
+    seeded = not imported and (plan.recipe or plan.settings["weights"] == "random")
+    return list(dict.fromkeys(options.train_seeds)) if seeded else [0]
+
+
+def _check_known(overrides: dict[str, Any], plans: Sequence[Plan], *, report: bool) -> None:
+    """A setting applies to the methods that have it, and at least one must."""
+    known = {key for plan in plans for key in plan.known}
+    for key in overrides:
+        if key not in known:
+            hint = nearest(key, known | {f"protocol.{rule}" for rule in Rules.model_fields})
+            group = "train" if key.startswith("train.") else ""
+            choices = ", ".join(sorted(name for name in known if name.rpartition(".")[0] == group))
+            raise UserError(f"Unknown setting '{key}'.{hint} Choose from: {choices}.")
+        if report and (others := [plan.method for plan in plans if key not in plan.known]):
+            say(f"{key} does not apply to {', '.join(others)}.")

@@ -1,0 +1,95 @@
+"""The device, and the precisions that it has."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from protocols.options import Options
+from registry import UserError
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a run may use. None of it is part of a result's identity.
+
+    Attributes:
+        device: Where networks run.
+        batch_size: Episodes in an evaluation batch.
+        workers: Loading threads.
+        cache_bytes: The feature cache's budget.
+    """
+
+    device: torch.device
+    batch_size: int = 8
+    workers: int = 0
+    cache_bytes: int = 0
+
+    @classmethod
+    def of(cls, options: Options) -> "Hardware":
+        """Resolves the user's options on this machine."""
+        name = options.device if options.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+        try:
+            device = torch.device(name)
+            torch.zeros(1, device=device).item()
+        except (RuntimeError, AssertionError, ImportError) as error:
+            cause = str(error).partition("\n")[0][:120].rstrip(".")
+            raise UserError(
+                f"Cannot use --device {name} ({cause}). Use --device cpu, or a GPU that is there."
+            ) from None
+        _reuse_freed_memory()
+        batch_size = options.batch_size or (8 if device.type == "cpu" else 32)
+        return cls(device, batch_size, options.workers, options.cache_mb * 2**20)
+
+    @property
+    def name(self) -> str:
+        """The GPU's or the processor's model."""
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        if self.device.type != "cpu":
+            return str(self.device)
+        return f"{_cpu_info().get('model name') or platform.machine()}, {torch.get_num_threads()} threads"
+
+    def training_precision(self, wanted: str) -> str:
+        """Resolves `auto`. Emulated bf16 is slower than float32, so only bf16 instructions count."""
+        if wanted != "auto":
+            return wanted
+        if self.device.type == "cuda":
+            return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+        native = self.device.type == "cpu" and {"avx512_bf16", "amx_bf16"} & set(_cpu_info().get("flags", "").split())
+        return "bf16" if native else "fp32"
+
+    @contextmanager
+    def computing_in(self, precision: str) -> Iterator[None]:
+        """Autocast for `bf16` and `fp16`. What stays in float32 is true float32, never TF32."""
+        backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined,unused-ignore]
+        before = [backend.fp32_precision for backend in backends]
+        try:
+            for backend in backends:
+                backend.fp32_precision = "ieee"
+            with torch.autocast(self.device.type, DTYPES.get(precision), enabled=precision in DTYPES):
+                yield
+        finally:
+            for backend, value in zip(backends, before, strict=True):
+                backend.fp32_precision = value
+
+
+def _reuse_freed_memory() -> None:
+    """Stops glibc from returning each large tensor's pages, which the next tensor would have to fault in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for option, size in ((trim_threshold, 2**30), (mmap_threshold, 2**28)):
+            ctypes.CDLL(None).mallopt(option, size)
+
+
+def _cpu_info() -> dict[str, str]:
+    with suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+        return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    return {}

@@ -1,0 +1,87 @@
+"""Image and mask files to arrays."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from registry import IGNORE, UserError
+
+MAX_PIXELS = 8192 * 8192
+SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp"})
+Colours = Mapping[tuple[int, int, int], int]
+
+
+def image_files(folder: Path) -> list[Path]:
+    """The folder's images in name order, without hidden files."""
+    names = sorted(file.name for file in folder.iterdir())
+    return [folder / name for name in names if name[0] != "." and name[name.rfind(".") :].lower() in SUFFIXES]
+
+
+def read_image(path: Path) -> np.ndarray:
+    """`(H, W, 3)` uint8 RGB."""
+    with _opened(path) as image:
+        if image.mode.startswith(("I", "F")):
+            raise UserError(f"{path} has more than 8 bits a sample, and no one scaling suits all such images. "
+                            "Convert it to 8 bits.")  # fmt: skip
+        return np.asarray(image.convert("RGB"))
+
+
+def read_labels(path: Path, colours: Colours) -> np.ndarray:
+    """`(H, W)` class ids from a grey, 16-bit, palette or RGB mask.
+
+    Args:
+        path: The mask. Its pixels hold ids, or the classes' colours.
+        colours: The id of each colour, background included. Grey stands for the id of that value.
+    """
+    with _opened(path) as image:
+        if image.mode == "P":
+            return _from_palette(image, colours)
+        if len(image.getbands()) < 3:
+            labels = np.asarray(image.getchannel(0) if image.mode == "LA" else image)
+            return labels.astype(np.uint8) if labels.dtype == bool else labels
+        pixels = np.asarray(image.convert("RGB")).astype(np.uint32)
+    used, places = np.unique(pixels[..., 0] << 16 | pixels[..., 1] << 8 | pixels[..., 2], return_inverse=True)
+    ids = []
+    for packed in used.tolist():
+        colour = (packed >> 16, packed >> 8 & 255, packed & 255)
+        if (label := _label(colour, colours)) is None:
+            raise UserError(f"{path} has the colour {colour}, which is no class's. Repair the mask, and save it "
+                            "without smoothing or lossy compression.")  # fmt: skip
+        ids.append(label)
+    return np.array(ids, dtype=np.uint8)[places].reshape(pixels.shape[:2])
+
+
+def _label(colour: tuple[int, int, int], colours: Colours) -> int | None:
+    return colours.get(colour, colour[0] if len(set(colour)) == 1 else None)
+
+
+def _from_palette(image: Image.Image, colours: Colours) -> np.ndarray:
+    """The indices are the ids, unless the palette shows that an editor has renumbered them."""
+    indices = np.asarray(image)
+    palette = (image.getpalette() or []) + [0] * 768
+    used = np.flatnonzero(np.bincount(indices.ravel())).tolist()
+    ids = [IGNORE if i == IGNORE else _label((palette[3 * i], palette[3 * i + 1], palette[3 * i + 2]), colours)
+           for i in used]  # fmt: skip
+    known = {*colours.values(), IGNORE}
+    if len(set(ids)) < len(used) or not known.issuperset(ids) or (ids == [0] and not any(palette)):
+        return indices
+    table = np.zeros(256, dtype=np.uint8)
+    table[used] = ids
+    return table[indices]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    too_large = UserError(f"{path} has more than {MAX_PIXELS:,} pixels. Cut it into tiles.")
+    try:
+        with Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise too_large
+            yield image
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except (OSError, SyntaxError, ValueError) as error:
+        raise UserError(f"{path} cannot be read as an image ({error}). Replace it with a whole copy.") from None

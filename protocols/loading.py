@@ -1,0 +1,136 @@
+"""From names to arrays in a method's frame, in threads that run ahead of the network."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+
+from protocols.augment import Augmentation
+from protocols.sampling import Sampler, draw_seed
+from protocols.splits import Split
+from registry.episodes import Episode
+from registry.method import Method, Unlabelled
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+Batch = TypeVar("Batch")
+
+
+class Use(NamedTuple):
+    """An image in a role. Equal uses give equal features.
+
+    Attributes:
+        role: Its part in an episode.
+        name: The image.
+        draw: Which augmented view of it.
+        class_id: The class whose mask goes with it; 0 for none, as for a query in evaluation.
+    """
+
+    role: Literal["query", "support", "unlabelled"]
+    name: str
+    draw: int = 0
+    class_id: int = 0
+
+    @property
+    def view(self) -> tuple[str, int]:
+        """What decides its pixels."""
+        return self.name, self.draw
+
+
+class Cast(NamedTuple):
+    """An episode, with the use of each of its images."""
+
+    episode: Episode
+    query: Use
+    supports: tuple[Use, ...]
+    unlabelled: tuple[Use, ...]
+
+    @property
+    def uses(self) -> tuple[Use, ...]:
+        """All of them."""
+        return (self.query, *self.supports, *self.unlabelled)
+
+
+class Loaded(NamedTuple):
+    """A use in the frame: `(S, S, 3)` uint8 pixels, its `(S, S)` mask, and what the method found in an unlabelled one."""
+
+    pixels: np.ndarray
+    mask: np.ndarray
+    inspected: dict[str, np.ndarray]
+
+
+class Loader:
+    """Casts and loads a split's episodes for a method; for training if it has an augmentation."""
+
+    def __init__(
+        self, method: Method, split: Split, sampler: Sampler, augmentation: Augmentation | None = None
+    ) -> None:
+        self.method, self.split, self.sampler = method, split, sampler
+        self.training = augmentation is not None
+        self.augmentation = augmentation or Augmentation(method.frame)
+
+    def cast(self, episode: Episode, wanted: Unlabelled) -> Cast:
+        """Adds the unlabelled images, and gives each image its own view."""
+        views = self.augmentation.views
+
+        def use(role: Any, name: str, class_id: int) -> Use:
+            draw = 0 if views == 1 else draw_seed(episode.seed, name)
+            return Use(role, name, draw % views if views else draw, class_id)
+
+        unlabelled = self.sampler.unlabelled(episode, wanted.count, wanted.source)
+        return Cast(
+            episode,
+            use("query", episode.query, episode.class_id if self.training else 0),
+            tuple(use("support", name, episode.class_id) for name in episode.supports),
+            tuple(use("unlabelled", name, 0) for name in unlabelled),
+        )
+
+    def load(self, use: Use) -> Loaded:
+        """Reads an image, and its labels only if the use has a class."""
+        pixels = self.split.image(use.name)
+        mask = self.split.mask(use.name, use.class_id) if use.class_id else np.zeros(pixels.shape[:2], np.uint8)
+        pixels, mask = self.augmentation(pixels, mask, use.draw, binary=bool(use.class_id))
+        return Loaded(pixels, mask, self.method.inspect_unlabelled(pixels) if use.role == "unlabelled" else {})
+
+
+class Inline(Executor):
+    """Runs each call at once, for `--workers 0`."""
+
+    def submit(self, function: Callable[..., Value], /, *args: Any, **kwargs: Any) -> Future[Value]:
+        """A finished future."""
+        future: Future[Value] = Future()
+        future.set_result(function(*args, **kwargs))
+        return future
+
+
+@contextmanager
+def threads(workers: int) -> Iterator[Executor]:
+    """A pool that drops its waiting work when it is left. Decoding, OpenCV and SLIC all release the GIL."""
+    pool = ThreadPoolExecutor(workers) if workers else Inline()
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def prefetch(
+    pool: Executor, batches: Iterable[Batch], needs: Callable[[Batch], Iterable[Key]], load: Callable[[Key], Value]
+) -> Iterator[tuple[Batch, dict[Key, Value]]]:
+    """Each batch with what it needs, loaded up to two batches ahead."""
+    waiting: deque[tuple[Batch, dict[Key, Future[Value]]]] = deque()
+    pending = iter(batches)
+    while True:
+        while len(waiting) < 3 and (batch := next(pending, None)) is not None:
+            waiting.append((batch, {key: pool.submit(load, key) for key in dict.fromkeys(needs(batch))}))
+        if not waiting:
+            return
+        ready, futures = waiting.popleft()
+        yield ready, {key: future.result() for key, future in futures.items()}
+
+
+def chunks(items: Sequence[Value], size: int) -> list[Sequence[Value]]:
+    """Consecutive runs of at most `size` items."""
+    return [items[start : start + size] for start in range(0, len(items), size)]

@@ -1,0 +1,53 @@
+"""What a user can ask of `run`, besides the methods and the protocols."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt
+
+from registry.records import Record
+
+MAX_EPISODES = 1_000_000
+
+
+class Options(Record):
+    """The options of `run`. Each field's description is the help of its command-line flag."""
+
+    data: Path = Field(
+        default_factory=lambda: Path(os.environ.get("FSSBENCH_DATA") or "data"),
+        description="a data set's folder, or a folder that holds data sets by name (default: $FSSBENCH_DATA, else data)",
+    )
+    out: Path = Field(Path("runs"), description="where checkpoints, results and tables go")
+    folds: tuple[NonNegativeInt, ...] = Field((), description="the folds to run (default: all)")
+    seeds: tuple[NonNegativeInt, ...] = Field((0,), min_length=1, description="draws of test episodes")
+    train_seeds: tuple[NonNegativeInt, ...] = Field((0,), min_length=1, description="trainings of each fold")
+    episodes: int | None = Field(
+        None, ge=1, le=MAX_EPISODES, description="test episodes for each fold and seed (default: the benchmark's)"
+    )
+    recipe: str | None = Field(None, description="paper or quick (default: paper, but quick on the demo)")
+    backbone: str | None = Field(None, description="a timm model name, in place of the recipe's")
+    settings: dict[str, Any] = Field(
+        {}, description="a method's setting (agents=3), a recipe's (train.lr=1e-4) or a rule (protocol.min_area=1)"
+    )
+    checkpoint: str | None = Field(None, description="score this file and do not train; may hold {method} and {fold}")
+    validation: bool = Field(
+        False, description="hold a third of the base classes out and score on them, without opening the test split"
+    )
+    changed_code: Literal["stop", "retrain", "reuse"] = Field(
+        "stop", description="what to do with weights that were trained before the method's code changed"
+    )
+    precision: Literal["fp32", "bf16"] = Field(
+        "fp32", description="of the evaluation; see train.precision for training"
+    )
+    device: str = Field("auto", description="cpu, cuda or cuda:N; auto takes a GPU if there is one")
+    batch_size: int | None = Field(
+        None, ge=1, le=4096, description="episodes in an evaluation batch (default: 8 on a CPU, 32 on a GPU)"
+    )
+    workers: int = Field(
+        default_factory=lambda: min(8, os.cpu_count() or 1),
+        ge=0,
+        le=256,
+        description="threads that load images (default: one for each core, up to 8)",
+    )
+    cache_mb: NonNegativeInt = Field(3072, description="memory for cached features, in MiB; 0 turns the cache off")

@@ -1,0 +1,176 @@
+"""Resolves a method, a recipe and the user's settings into a plan.
+
+That imports the method, and so torch. Plans are therefore kept in the cache folder until a source file changes, which
+lets a finished run repeat without torch.
+"""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from protocols.checkpoints import Training
+from protocols.protocol import Protocol
+from registry import METHODS, UserError
+from registry.catalogue import ROOT
+from registry.errors import unknown
+from registry.fingerprint import fingerprint, unchanged
+from registry.recipes import Recipe, Stage
+from registry.records import Record
+from registry.storage import Memo, digest, file_digest
+
+
+class StagePlan(Record):
+    """A stage and the network that it trains.
+
+    Attributes:
+        name: The stage's name in the recipe.
+        network: The method's registered name, or the class name of a part.
+        episodic: Whether it trains the method on episodes, or else a part on multi-class labels.
+        code: The digest of the network's code.
+        settings: The network's settings.
+        stage: How it trains.
+    """
+
+    name: str
+    network: str
+    episodic: bool
+    code: str
+    settings: dict[str, Any]
+    stage: Stage
+
+
+class Plan(Record):
+    """A method with every setting decided.
+
+    Attributes:
+        method: The registered name.
+        title: The name in tables.
+        code: The digest of its code.
+        settings: All of its settings.
+        recipe: The recipe's name; empty for a method that does not train, and for a checkpoint.
+        stages: The stages that take at least one step.
+        changes: What the user changed, as the user would write it.
+        known: Every key that `--set` takes for it.
+        base_classes: How many an imported checkpoint was built for.
+    """
+
+    method: str
+    title: str
+    code: str
+    settings: dict[str, Any]
+    recipe: str = ""
+    stages: tuple[StagePlan, ...] = ()
+    changes: dict[str, Any]
+    known: tuple[str, ...]
+    base_classes: int | None = None
+
+
+def make_plan(
+    method: str,
+    protocol: Protocol,
+    recipe: str,
+    overrides: Mapping[str, Any],
+    checkpoint: Training | Path | None = None,
+) -> Plan:
+    """The plan. Overrides that the method does not know are left for the caller to report.
+
+    Args:
+        method: Its registered name.
+        protocol: Decides which of its recipes apply.
+        recipe: Their name.
+        overrides: From `--set`.
+        checkpoint: The header of our checkpoint, or the path of the authors'. Its settings replace the recipe's.
+    """
+    entry, benchmark = METHODS.entry(method), protocol.benchmark
+    given = file_digest(checkpoint) if isinstance(checkpoint, Path) else checkpoint and checkpoint.plain()
+    request = [method, entry.module, str(entry.file), recipe, {key: repr(value) for key, value in overrides.items()}]
+    memo = Memo("plans", [str(ROOT), request, given, protocol.benchmark_name, benchmark.size, benchmark.quick_share])
+    if (kept := memo.get()) and unchanged(kept["sources"]):
+        return Plan.model_validate(kept["plan"])
+
+    sources = fingerprint(METHODS.get(method)).sources
+    if not unchanged(sources):
+        raise UserError(f"The code of '{method}' has changed since Python imported it. Start Python again.")
+    plan = _resolve(method, protocol, recipe, overrides, checkpoint)
+    if entry.file is not None:  # an installed plug-in can move to other files without changing these
+        harness = {str(file): digest(file.read_bytes()) for file in [Path(__file__), *ROOT.glob("registry/*.py")]}
+        memo.put({"sources": sources | harness, "plan": plan.plain()})
+    return plan
+
+
+def identifying(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings with a file of encoder weights given by its content, not by its path."""
+    weights = settings["weights"]
+    if weights in ("pretrained", "random"):
+        return dict(settings)
+    if not Path(weights).is_file():
+        raise UserError(
+            f"Cannot use weights={weights}: there is no such file. Give pretrained, random or a file's path."
+        )
+    return {**settings, "weights": file_digest(Path(weights))}
+
+
+def _resolve(
+    name: str, protocol: Protocol, recipe_name: str, overrides: Mapping[str, Any], checkpoint: Training | Path | None
+) -> Plan:
+    from registry.method import Method
+
+    method = METHODS.get(name)
+    if not issubclass(method, Method):
+        raise UserError(f"'{name}' is not a method: derive {method.__name__} from registry.method.Method.")
+    recipes = method.recipes(protocol.benchmark_name)
+    if recipe_name not in (choices := recipes or ("paper", "quick")) and not checkpoint:
+        raise unknown(f"recipe of {name}", recipe_name, choices)
+    recipe, base_classes = recipes.get(recipe_name, Recipe()), None
+    if isinstance(checkpoint, Training):
+        recipe = Recipe(checkpoint.settings)
+    elif checkpoint:
+        from protocols.released import import_checkpoint
+
+        imported = import_checkpoint(method, checkpoint)
+        recipe = Recipe({**recipes.get("paper", Recipe()).settings, **imported.settings})
+        base_classes = imported.base_classes
+
+    fields = method.Settings.model_fields
+    default = method.Settings.parse({"size": protocol.benchmark.size, **recipe.settings})
+    settings = method.Settings.parse({**dict(default), **{key: overrides[key] for key in overrides if key in fields}})
+    changes, stages = settings.changes_from(default), []
+    prefixes = ["train.", *(f"train.{stage}." for stage in recipe.stages)]
+    for stage_name, stage in recipe.stages.items():
+        if recipe_name == "quick" and stage.steps:
+            stage = stage.changed({"steps": math.ceil(stage.steps * protocol.benchmark.quick_share)})
+        changed = stage
+        for prefix in ("train.", f"train.{stage_name}."):
+            changed = changed.changed(
+                {key: overrides[prefix + key] for key in Stage.model_fields if prefix + key in overrides}
+            )
+        prefix = f"train.{stage_name}." if len(recipe.stages) > 1 else "train."
+        changes |= {prefix + key: value for key, value in changed.changes_from(stage).items()
+                    if value is not None or key not in ("steps", "epochs")}  # fmt: skip
+        if not changed.skipped:
+            part = method.parts.get(stage_name)
+            values = {
+                key: value for key, value in settings.plain().items() if key in (part or method).Settings.model_fields
+            }
+            stages.append(
+                StagePlan(
+                    name=stage_name,
+                    network=part.__name__ if part else name,
+                    episodic=part is None,
+                    code=fingerprint(part or method).code,
+                    settings=values,
+                    stage=changed,
+                )
+            )
+    return Plan(
+        method=name,
+        title=vars(method).get("title") or name,
+        code=fingerprint(method).code,
+        settings=settings.plain(),
+        recipe=recipe_name if recipe.stages else "",
+        stages=tuple(stages),
+        changes=changes,
+        known=(*fields, *(prefix + key for prefix in prefixes for key in Stage.model_fields)),
+        base_classes=base_classes,
+    )

@@ -1,0 +1,89 @@
+"""Draws episodes.
+
+An episode is a pure function of the data, the rules, a stream's name and its number. So a longer list starts with a
+shorter one, and training resumes anywhere. The only source of chance is `random.Random.random`, whose values Python
+promises to keep across versions.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from random import Random
+from typing import TypeVar
+
+from protocols.benchmark import Rules
+from registry.episodes import Episode
+
+Item = TypeVar("Item")
+
+
+def shuffled(items: Sequence[Item], seed: str) -> Iterator[Item]:
+    """The items in a seeded random order, at a constant cost for each one taken (Fisher–Yates, lazily)."""
+    random, moved = Random(seed), dict[int, int]()
+    for place in range(len(items)):
+        pick = place + int(random.random() * (len(items) - place))
+        yield items[moved.get(pick, pick)]
+        moved[pick] = moved.get(place, place)
+
+
+class Cycle:
+    """An endless sequence of names, reshuffled for each pass."""
+
+    def __init__(self, names: Sequence[str], stream: str) -> None:
+        self.names, self.stream = names, stream
+        self._current: tuple[int, list[str]] = (-1, [])
+
+    def __getitem__(self, number: int) -> str:
+        lap, place = divmod(number, len(self.names))
+        if self._current[0] != lap:
+            self._current = lap, list(shuffled(self.names, f"{self.stream}/lap/{lap}"))
+        return self._current[1][place]
+
+
+def draw_seed(*parts: object) -> int:
+    """A 48-bit seed that depends on the parts alone."""
+    return int(Random("/".join(map(str, parts))).random() * 2**48)
+
+
+class Sampler:
+    """Episodes of some classes among some images.
+
+    Attributes:
+        pools: For each class, the images that pass the area rule, and so can support it.
+        scarce: The classes with too few of them for a query and K supports. They draw no episode.
+        classes: The other classes.
+        queries: The images that pass the area rule for one of those.
+    """
+
+    def __init__(
+        self, areas: Mapping[str, Mapping[int, int]], classes: Sequence[int], shots: int, rules: Rules
+    ) -> None:
+        self.areas, self.shots, self.rules = areas, shots, rules
+        self.names = sorted(areas)
+        self.pools: dict[int, list[str]] = {label: [] for label in sorted(classes)}
+        for name in self.names:
+            for label, area in areas[name].items():
+                if label in self.pools and area >= rules.min_area:
+                    self.pools[label].append(name)
+        self.scarce = [label for label, pool in self.pools.items() if len(pool) <= shots]
+        self.classes = [label for label in self.pools if label not in self.scarce]
+        self.queries = sorted({name for label in self.classes for name in self.pools[label]})
+
+    def episodes(self, stream: str, numbers: range) -> Iterator[Episode]:
+        """Those episodes of the named stream. With more shots, they keep their queries and first supports."""
+        cycle, drawable = Cycle(self.queries, stream), set(self.classes)
+        for number in numbers:
+            seed = draw_seed(stream, number)
+            if self.rules.sampler == "image":
+                query = cycle[number]
+                label = next(shuffled(sorted(drawable.intersection(self.areas[query])), f"{seed}/class"))
+            else:
+                label = self.classes[number % len(self.classes)]
+                query = next(shuffled(self.pools[label], f"{seed}/query"))
+            others = (name for name in shuffled(self.pools[label], f"{seed}/supports") if name != query)
+            yield Episode(label, query, tuple(islice(others, self.shots)), seed)
+
+    def unlabelled(self, episode: Episode, count: int, source: str) -> list[str]:
+        """Up to `count` other images, from those of the episode's `class` or from the whole `split`."""
+        pool = self.pools[episode.class_id] if source == "class" else self.names
+        taken = {episode.query, *episode.supports}
+        return list(islice((name for name in shuffled(pool, f"{episode.seed}/unlabelled") if name not in taken), count))

@@ -1,0 +1,220 @@
+"""Trains one stage, and resumes it exactly.
+
+The data, the learning rate and the dropout of a step depend only on the step's number, so a snapshot needs nothing but
+the weights and the optimiser.
+"""
+
+import csv
+import io
+import math
+import signal
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from protocols import checkpoints
+from protocols.console import progress
+from protocols.jobs import Slot
+from protocols.lessons import Lessons
+from protocols.loading import chunks, prefetch, threads
+from protocols.sampling import draw_seed
+from registry import UserError
+from registry.storage import Stored, write_text
+
+SNAPSHOT_SECONDS = 60.0
+
+
+class Position(Stored):
+    """The header of a snapshot.
+
+    Attributes:
+        step: Steps taken.
+        scaler: The state of fp16 loss scaling.
+        best: The highest test score so far, where the checkpoint is chosen by it.
+    """
+
+    step: int
+    scaler: dict[str, float | int]
+    best: float
+
+
+class Trainer:
+    """The state of one stage's training."""
+
+    def __init__(self, lessons: Lessons) -> None:
+        self.lessons, self.network, self.stage = lessons, lessons.network, lessons.stage
+        self.hardware = lessons.hardware
+        self.steps = self.stage.length(lessons.images)
+        self.precision = self.hardware.training_precision(self.stage.precision)
+        self.scaler = torch.GradScaler(self.hardware.device.type, enabled=self.precision == "fp16")
+        self.optimiser = self._optimiser()
+        self.step, self.best_score = 0, -1.0
+        self.best_state: dict[str, Tensor] = {}
+        self.log: list[dict[str, Any]] = []
+
+    def learn(self, items: Sequence[Any], loaded: Mapping[Any, Any]) -> dict[str, float]:
+        """Takes one step on a batch, and returns its loss terms."""
+        self.network.train()
+        torch.manual_seed(draw_seed(self.lessons.stream, "dropout", self.step))
+        rate = self.stage.rate(self.step, self.steps)
+        for group in self.optimiser.param_groups:
+            group["lr"] = rate * group["factor"]
+        totals: dict[str, Any] = defaultdict(float)
+        for micro_batch in chunks(items, self.stage.micro_batch or len(items)):
+            with self.hardware.computing_in(self.precision):
+                terms = self.lessons.losses(micro_batch, loaded, self.step / self.steps)
+            share = len(micro_batch) / len(items)
+            self.scaler.scale(torch.stack([term.float() for term in terms.values()]).sum() * share).backward()
+            for name, term in terms.items():
+                totals[name] += term.detach() * share
+        losses = {name: float(total) for name, total in totals.items()}
+        if not math.isfinite(sum(losses.values())):
+            raise UserError(f"Training diverged at step {self.step + 1}: the loss is not finite. Lower train.lr, or "
+                            "use train.precision=fp32, with --set.")  # fmt: skip
+        if self.stage.clip:
+            self.scaler.unscale_(self.optimiser)
+            torch.nn.utils.clip_grad_norm_(self.network.parameters(), self.stage.clip, foreach=True)
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
+        self.optimiser.zero_grad()
+        self.step += 1
+        return losses
+
+    def run(self, slot: Slot, label: str, judge: Callable[[], float] | None = None) -> None:
+        """Trains to the end, from the slot's snapshot if it has one, and writes its checkpoint.
+
+        Args:
+            slot: Where to.
+            label: For the progress bar.
+            judge: Scores the network. If given, it is called after each epoch, and the best weights are the result.
+        """
+        if slot.snapshot.exists():
+            self._resume(slot)
+        lessons, size, epoch = self.lessons, self.stage.batch, self.stage.epoch_steps(self.lessons.images)
+        items = iter(lessons.items(range(self.step * size, self.steps * size)))
+        batches = (list(islice(items, size)) for _ in range(self.step, self.steps))
+        saved = tick = time.monotonic()
+        with (
+            threads(self.hardware.workers) as pool,
+            progress(label, self.steps, "step", done=self.step) as bar,
+            _deferred_signals() as stopping,
+        ):
+            for batch, loaded in prefetch(pool, batches, lessons.needs, lessons.load):
+                rate = self.stage.rate(self.step, self.steps)
+                losses = self.learn(batch, loaded)
+                if (
+                    judge
+                    and (self.step % epoch == 0 or self.step == self.steps)
+                    and (score := judge()) > self.best_score
+                ):
+                    self.best_score = score
+                    self.best_state = {key: value.cpu().clone() for key, value in self.network.state_dict().items()}
+                elapsed, tick = time.monotonic() - tick, time.monotonic()
+                values = {"lr": rate, "seconds": elapsed, "loss": sum(losses.values()), **losses}
+                self.log.append({"step": self.step} | {name: f"{value:.6g}" for name, value in values.items()})
+                recent = [float(row["loss"]) for row in self.log[-20:]]
+                bar.set_postfix_str(f"loss {sum(recent) / len(recent):.3f}", refresh=False)
+                bar.update()
+                if stopping or tick - saved >= SNAPSHOT_SECONDS:
+                    self._snapshot(slot)
+                    saved = time.monotonic()
+                if stopping:
+                    raise KeyboardInterrupt
+        self._write_log(slot)
+        checkpoints.save(slot.weights, self.best_state or self.network.state_dict(), slot.header)
+        slot.snapshot.unlink(missing_ok=True)
+
+    def _optimiser(self) -> torch.optim.Optimizer:
+        stage = self.stage
+        pretrained = {parameter for encoder in self.network.encoders() for parameter in encoder.parameters()}
+        by_factor = defaultdict(list)
+        for parameter in self.network.parameters():
+            if parameter.requires_grad:
+                by_factor[stage.encoder_lr if parameter in pretrained else 1.0].append(parameter)
+        if not by_factor:
+            raise UserError(f"{type(self.network).__name__} has nothing to train. Use --set train.steps=0.")
+        groups = [{"params": parameters, "factor": factor} for factor, parameters in by_factor.items()]
+        options: dict[str, Any] = {"lr": stage.lr, "weight_decay": stage.weight_decay, "fused": True}
+        if stage.optimiser == "sgd":  # fused SGD fails on a parameter that gets its first gradient after the others
+            return torch.optim.SGD(groups, momentum=0.9, **options | {"fused": None})
+        return (torch.optim.Adam if stage.optimiser == "adam" else torch.optim.AdamW)(groups, **options)
+
+    def _snapshot(self, slot: Slot) -> None:
+        tensors = {f"network/{key}": value for key, value in self.network.state_dict().items()}
+        tensors |= {f"best/{key}": value for key, value in self.best_state.items()}
+        for number, state in self.optimiser.state_dict()["state"].items():
+            tensors |= {f"{number}/{key}": value for key, value in state.items()}
+        self._write_log(slot)  # first, so that the log is never behind the snapshot
+        checkpoints.save(
+            slot.snapshot, tensors, Position(step=self.step, scaler=self.scaler.state_dict(), best=self.best_score)
+        )
+
+    def _resume(self, slot: Slot) -> None:
+        position = Position.from_json(checkpoints.read_header(slot.snapshot) or "", origin=slot.snapshot)
+        groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for name, tensor in checkpoints.read_tensors(slot.snapshot).items():
+            group, _, key = name.partition("/")
+            groups[group][key] = tensor
+        checkpoints.load_strictly(self.network, groups.pop("network"), slot.snapshot)
+        self.best_state = groups.pop("best", {})
+        state = {int(number): tensors for number, tensors in groups.items()}
+        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": state})
+        for parameter, moments in self.optimiser.state.items():  # fused kernels need the parameter's own memory layout
+            for key, moment in moments.items():
+                if moment.shape == parameter.shape and key != "step":
+                    moments[key] = torch.empty_like(parameter).copy_(moment)
+        if position.scaler:
+            self.scaler.load_state_dict(position.scaler)
+        self.step, self.best_score = position.step, position.best
+        if slot.log.exists():
+            self.log = list(csv.DictReader(io.StringIO(slot.log.read_text("utf-8"))))[: self.step]
+
+    def _write_log(self, slot: Slot) -> None:
+        text = io.StringIO()
+        writer = csv.DictWriter(
+            text, list(dict.fromkeys(name for row in self.log for name in row)), lineterminator="\n"
+        )
+        writer.writeheader()
+        writer.writerows(self.log)
+        write_text(slot.log, text.getvalue())
+
+
+def seconds_per_item(lessons: Lessons) -> float:
+    """Times a few items, loading included. This changes the network, so use one that is then thrown away."""
+    stage = lessons.stage
+    count = stage.batch if lessons.hardware.device.type != "cpu" else min(2, stage.batch)
+    trainer, items = Trainer(lessons), list(lessons.items(range(count)))
+    with threads(lessons.hardware.workers) as pool:
+        for _ in range(3):
+            start = time.perf_counter()
+            trainer.learn(*next(prefetch(pool, [items], lessons.needs, lessons.load)))
+            trainer.step = 0
+            if (elapsed := time.perf_counter() - start) > 3 and lessons.hardware.device.type == "cpu":
+                break  # long enough for the warm-up not to matter
+    return elapsed / count
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Collects the first Ctrl-C or SIGTERM, so that the step in hand can finish and be saved. A second acts at once."""
+    received: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+
+    def note(number: int, _: object) -> None:
+        if received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    before = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
