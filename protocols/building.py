@@ -54,7 +54,12 @@ def final(job: Job) -> Method:
     if job.header:
         state = checkpoints.read_tensors(job.checkpoint)
     else:
-        state = import_checkpoint(type(method), job.checkpoint).state
+        imported = import_checkpoint(type(method), job.checkpoint, job.fold.protocol.shots)
+        state = imported.state
+        if imported.rebuilt:
+            encoder = method.get_submodule(imported.rebuilt)
+            encoder.load_pretrained()
+            state = state | encoder.state_dict(prefix=f"{imported.rebuilt}.")
     checkpoints.load_strictly(method, state, job.checkpoint)
     return method
 

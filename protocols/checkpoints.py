@@ -70,12 +70,17 @@ def load_strictly(network: "nn.Module", state: Mapping[str, "Tensor"], origin: P
     own = network.state_dict()
     faults = [f"it lacks {key}" for key in own if key not in state]
     faults += [f"it has the unknown entry {key}" for key in state if key not in own]
-    faults += [f"its {key} is {tuple(state[key].shape)}, not {tuple(own[key].shape)}"
-               for key in own if key in state and state[key].shape != own[key].shape]  # fmt: skip
+    faults += [
+        f"its {key} is {tuple(state[key].shape)}, not {tuple(own[key].shape)}"
+        for key in own
+        if key in state and state[key].shape != own[key].shape
+    ]
     if faults:
         more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
-        raise UserError(f"{origin} does not fit {type(network).__name__}: {faults[0]}{more}. Use the shots, backbone "
-                        "and settings that it was trained with.")  # fmt: skip
+        raise UserError(
+            f"{origin} does not fit {type(network).__name__}: {faults[0]}{more}. Use the shots, backbone "
+            "and settings that it was trained with."
+        )
     network.load_state_dict(state)
 
 

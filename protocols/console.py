@@ -15,9 +15,15 @@ def progress(label: str, total: int, unit: str, *, done: int = 0) -> Any:
     """A bar with the time left. In a log file it is redrawn only twice a minute."""
     interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm(
-        desc=label, total=total, unit=unit, initial=done, mininterval=interval, maxinterval=2 * interval + 10,
-        dynamic_ncols=True, smoothing=0.05,
-    )  # fmt: skip
+        desc=label,
+        total=total,
+        unit=unit,
+        initial=done,
+        mininterval=interval,
+        maxinterval=2 * interval + 10,
+        dynamic_ncols=True,
+        smoothing=0.05,
+    )
 
 
 def duration(seconds: float) -> str:

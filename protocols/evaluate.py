@@ -73,8 +73,10 @@ def evaluate(
                 with hardware.computing_in(precision):
                     scores = method.segment(steps.episodes(casts, load)).scores
                 _check(method, scores, len(casts))
-                rows = [confusion(each, arrays[cast.episode], frame, score_size)
-                        for each, cast in zip(scores, casts, strict=True)]  # fmt: skip
+                rows = [
+                    confusion(each, arrays[cast.episode], frame, score_size)
+                    for each, cast in zip(scores, casts, strict=True)
+                ]
             yield {
                 cast.episode: Counts(cast.episode.class_id, cast.episode.query, *row)
                 for cast, row in zip(casts, torch.stack(rows).tolist(), strict=True)

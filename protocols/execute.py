@@ -49,8 +49,10 @@ def execute(jobs: Sequence[Job], options: Options) -> None:
             _train(job, hardware)
             _score(job, hardware)
     except torch.OutOfMemoryError:
-        raise UserError(f"{hardware.name} ran out of memory. Lower --batch-size and --cache-mb for evaluation, or "
-                        "train.micro_batch with --set for training.") from None  # fmt: skip
+        raise UserError(
+            f"{hardware.name} ran out of memory. Lower --batch-size and --cache-mb for evaluation, or "
+            "train.micro_batch with --set for training."
+        ) from None
 
 
 def _rehearse(jobs: Sequence[Job], hardware: Hardware) -> None:
@@ -78,8 +80,10 @@ def _announce(jobs: Sequence[Job], hardware: Hardware) -> None:
     advice = " For a result in minutes, stop and use --recipe quick." * (
         seconds > LONG_SECONDS and first.plan.recipe != "quick"
     )
-    say(f"Training {first.plan.title} on {first.fold.protocol.name} with recipe {first.plan.recipe} is {steps:,} steps "
-        f"in all, and will take about {duration(seconds)} on {hardware.name}.{advice}")  # fmt: skip
+    say(
+        f"Training {first.plan.title} on {first.fold.protocol.name} with recipe {first.plan.recipe} is {steps:,} steps "
+        f"in all, and will take about {duration(seconds)} on {hardware.name}.{advice}"
+    )
 
 
 def _train(job: Job, hardware: Hardware) -> None:

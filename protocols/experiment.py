@@ -15,10 +15,15 @@ from registry.errors import nearest
 from registry.results import Result
 
 
+def jobs_for(methods: Sequence[str], protocols: Sequence[str], options: Options) -> list[Job]:
+    """A job for each protocol, fold, method and training seed, with its data and its checkpoint checked."""
+    names = list(dict.fromkeys(name for method in methods for name in _names(method)))
+    return [job for name in dict.fromkeys(protocols) for job in _jobs(names, name, options)]
+
+
 def results_for(methods: Sequence[str], protocols: Sequence[str], options: Options) -> list[Result]:
     """Trains and scores what `options.out` lacks. Every job is checked before any of them starts."""
-    names = [name for method in methods for name in _names(method)]
-    jobs = [job for name in dict.fromkeys(protocols) for job in _jobs(list(dict.fromkeys(names)), name, options)]
+    jobs = jobs_for(methods, protocols, options)
     if pending := [job for job in jobs if job.unscored()]:
         options.out.mkdir(parents=True, exist_ok=True)
         from protocols.execute import execute
@@ -56,8 +61,10 @@ def _jobs(methods: Sequence[str], name: str, options: Options) -> Iterator[Job]:
         _check_known(overrides, plans, report=fold is folds[0])
         for plan, (path, header) in zip(plans, found.values(), strict=True):
             if path and not header and "{fold}" not in str(template) and len(folds) > 1:
-                raise UserError(f"{path} does not record the fold that it was trained for. Name that fold with --folds, "
-                                "or put {fold} in the path.")  # fmt: skip
+                raise UserError(
+                    f"{path} does not record the fold that it was trained for. Name that fold with --folds, "
+                    "or put {fold} in the path."
+                )
             for seed in [header.seed] if header else _train_seeds(plan, options, imported=path is not None):
                 job = Job(plan, fold, seed, lists, options, path, header)
                 job.check_checkpoint()

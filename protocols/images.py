@@ -24,8 +24,9 @@ def read_image(path: Path) -> np.ndarray:
     """`(H, W, 3)` uint8 RGB."""
     with _opened(path) as image:
         if image.mode.startswith(("I", "F")):
-            raise UserError(f"{path} has more than 8 bits a sample, and no one scaling suits all such images. "
-                            "Convert it to 8 bits.")  # fmt: skip
+            raise UserError(
+                f"{path} has more than 8 bits a sample, and no one scaling suits all such images. Convert it to 8 bits."
+            )
         return np.asarray(image.convert("RGB"))
 
 
@@ -48,8 +49,10 @@ def read_labels(path: Path, colours: Colours) -> np.ndarray:
     for packed in used.tolist():
         colour = (packed >> 16, packed >> 8 & 255, packed & 255)
         if (label := _label(colour, colours)) is None:
-            raise UserError(f"{path} has the colour {colour}, which is no class's. Repair the mask, and save it "
-                            "without smoothing or lossy compression.")  # fmt: skip
+            raise UserError(
+                f"{path} has the colour {colour}, which is no class's. Repair the mask, and save it "
+                "without smoothing or lossy compression."
+            )
         ids.append(label)
     return np.array(ids, dtype=np.uint8)[places].reshape(pixels.shape[:2])
 
@@ -63,13 +66,15 @@ def _from_palette(image: Image.Image, colours: Colours) -> np.ndarray:
     indices = np.asarray(image)
     palette = (image.getpalette() or []) + [0] * 768
     used = np.flatnonzero(np.bincount(indices.ravel())).tolist()
-    ids = [IGNORE if i == IGNORE else _label((palette[3 * i], palette[3 * i + 1], palette[3 * i + 2]), colours)
-           for i in used]  # fmt: skip
+    ids = [
+        IGNORE if i == IGNORE else _label((palette[3 * i], palette[3 * i + 1], palette[3 * i + 2]), colours)
+        for i in used
+    ]
     known = {*colours.values(), IGNORE}
     if len(set(ids)) < len(used) or not known.issuperset(ids) or (ids == [0] and not any(palette)):
         return indices
     table = np.zeros(256, dtype=np.uint8)
-    table[used] = ids
+    table[used] = np.array(ids)
     return table[indices]
 
 

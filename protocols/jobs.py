@@ -79,12 +79,16 @@ class Job:
         if self.header is None:
             return
         if seen := [pair for pair in self.fold.class_pairs(self.fold.tested) if pair in self.header.classes]:
-            raise UserError(f"{self.checkpoint} was trained on classes that {self.fold} tests: "
-                            f"{', '.join(name for _, name in seen)}. Score it on its own fold with --folds, or put "
-                            "{fold} in the path.")  # fmt: skip
+            raise UserError(
+                f"{self.checkpoint} was trained on classes that {self.fold} tests: "
+                f"{', '.join(name for _, name in seen)}. Score it on its own fold with --folds, or put "
+                "{fold} in the path."
+            )
         if self.header.code != self.plan.code and self.options.changed_code != "reuse":
-            raise UserError(f"The code of '{self.plan.method}' has changed since {self.checkpoint} was trained. Pass "
-                            "--changed-code reuse to score it with the present code, or drop --checkpoint to retrain.")  # fmt: skip
+            raise UserError(
+                f"The code of '{self.plan.method}' has changed since {self.checkpoint} was trained. Pass "
+                "--changed-code reuse to score it with the present code, or drop --checkpoint to retrain."
+            )
 
     def slots(self) -> Iterator[Slot]:
         """Each stage's slot. A stage is identified by the weights before it, so this ends at one that is unfinished."""
@@ -160,9 +164,11 @@ class Job:
         latest = max(files, key=lambda file: (file.name.startswith("weights"), file.stat().st_mtime_ns))
         if self.options.changed_code == "reuse":
             return latest.parent
-        raise UserError(f"The code of '{plan.network}' has changed since {latest} was trained. Pass --changed-code "
-                        "retrain to train again (those weights are kept), or --changed-code reuse to score them with "
-                        "the present code.")  # fmt: skip
+        raise UserError(
+            f"The code of '{plan.network}' has changed since {latest} was trained. Pass --changed-code "
+            "retrain to train again (those weights are kept), or --changed-code reuse to score them with "
+            "the present code."
+        )
 
 
 def find_checkpoint(template: str, method: str, fold: int) -> tuple[Path, Training | None]:
@@ -175,6 +181,8 @@ def find_checkpoint(template: str, method: str, fold: int) -> tuple[Path, Traini
         return path, None
     header = Training.from_json(text, origin=path)
     if header.network != method:
-        raise UserError(f"{path} holds weights of '{header.network}', not of '{method}'. Give a checkpoint of "
-                        f"'{method}', or put {{method}} in the path.")  # fmt: skip
+        raise UserError(
+            f"{path} holds weights of '{header.network}', not of '{method}'. Give a checkpoint of "
+            f"'{method}', or put {{method}} in the path."
+        )
     return path, header

@@ -67,7 +67,7 @@ class EpisodicLessons(Lessons):
         if stage.unlabelled is not None:
             self.wanted = replace(self.wanted, count=min(self.wanted.count, stage.unlabelled))
         # Cached images are encoded alone, so that a resumed run, whose cache starts empty, gets the very same values.
-        cached = network.frozen_encode and self.augmentation.views is not None
+        cached = network.frozen_encode and self.augmentation.views is not None and hardware.cache_bytes > 0
         cache = FeatureCache(hardware.cache_bytes if cached else 0)
         self.steps = Steps(network, hardware.device, cache, 1 if cached else stage.batch, stage.unlabelled_gradient)
 
@@ -106,8 +106,10 @@ class MultiClassLessons(Lessons):
 
     def items(self, numbers: range) -> Iterable[tuple[str, int]]:
         """Names with their augmentation's draw."""
-        return ((self.cycle[number], draw_seed(self.stream, number) if self.stage.augment != "none" else 0)
-                for number in numbers)  # fmt: skip
+        return (
+            (self.cycle[number], draw_seed(self.stream, number) if self.stage.augment != "none" else 0)
+            for number in numbers
+        )
 
     def needs(self, items: Sequence[tuple[str, int]]) -> Sequence[tuple[str, int]]:
         """The items themselves."""

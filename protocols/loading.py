@@ -55,7 +55,7 @@ class Cast(NamedTuple):
 
 
 class Loaded(NamedTuple):
-    """A use in the frame: `(S, S, 3)` uint8 pixels, its `(S, S)` mask, and what the method found in an unlabelled one."""
+    """A use in the frame: `(S, S, 3)` uint8 pixels, the `(S, S)` mask, and the arrays of `inspect_unlabelled`."""
 
     pixels: np.ndarray
     mask: np.ndarray

@@ -16,7 +16,7 @@ class Options(Record):
 
     data: Path = Field(
         default_factory=lambda: Path(os.environ.get("FSSBENCH_DATA") or "data"),
-        description="a data set's folder, or a folder that holds data sets by name (default: $FSSBENCH_DATA, else data)",
+        description="a data set's folder, or one that holds data sets by name (default: $FSSBENCH_DATA, else data)",
     )
     out: Path = Field(Path("runs"), description="where checkpoints, results and tables go")
     folds: tuple[NonNegativeInt, ...] = Field((), description="the folds to run (default: all)")

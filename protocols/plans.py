@@ -5,7 +5,7 @@ lets a finished run repeat without torch.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +85,7 @@ def make_plan(
     entry, benchmark = METHODS.entry(method), protocol.benchmark
     given = file_digest(checkpoint) if isinstance(checkpoint, Path) else checkpoint and checkpoint.plain()
     request = [method, entry.module, str(entry.file), recipe, {key: repr(value) for key, value in overrides.items()}]
-    memo = Memo("plans", [str(ROOT), request, given, protocol.benchmark_name, benchmark.size, benchmark.quick_share])
+    memo = Memo("plans", [str(ROOT), request, given, protocol.name, benchmark.size, benchmark.quick_share])
     if (kept := memo.get()) and unchanged(kept["sources"]):
         return Plan.model_validate(kept["plan"])
 
@@ -114,63 +114,76 @@ def identifying(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _resolve(
     name: str, protocol: Protocol, recipe_name: str, overrides: Mapping[str, Any], checkpoint: Training | Path | None
 ) -> Plan:
+    from protocols.released import import_checkpoint
     from registry.method import Method
 
     method = METHODS.get(name)
     if not issubclass(method, Method):
         raise UserError(f"'{name}' is not a method: derive {method.__name__} from registry.method.Method.")
-    recipes = method.recipes(protocol.benchmark_name)
-    if recipe_name not in (choices := recipes or ("paper", "quick")) and not checkpoint:
-        raise unknown(f"recipe of {name}", recipe_name, choices)
-    recipe, base_classes = recipes.get(recipe_name, Recipe()), None
+    recipes, imported = method.recipes(protocol.benchmark_name, protocol.shots), None
     if isinstance(checkpoint, Training):
         recipe = Recipe(checkpoint.settings)
     elif checkpoint:
-        from protocols.released import import_checkpoint
-
-        imported = import_checkpoint(method, checkpoint)
+        imported = import_checkpoint(method, checkpoint, protocol.shots)
         recipe = Recipe({**recipes.get("paper", Recipe()).settings, **imported.settings})
-        base_classes = imported.base_classes
+    elif recipe_name in (choices := recipes or ("paper", "quick")):
+        recipe = recipes.get(recipe_name, Recipe())
+    else:
+        raise unknown("recipe", recipe_name, choices)
 
     fields = method.Settings.model_fields
     default = method.Settings.parse({"size": protocol.benchmark.size, **recipe.settings})
-    settings = method.Settings.parse({**dict(default), **{key: overrides[key] for key in overrides if key in fields}})
-    changes, stages = settings.changes_from(default), []
-    prefixes = ["train.", *(f"train.{stage}." for stage in recipe.stages)]
-    for stage_name, stage in recipe.stages.items():
-        if recipe_name == "quick" and stage.steps:
-            stage = stage.changed({"steps": math.ceil(stage.steps * protocol.benchmark.quick_share)})
-        changed = stage
-        for prefix in ("train.", f"train.{stage_name}."):
-            changed = changed.changed(
-                {key: overrides[prefix + key] for key in Stage.model_fields if prefix + key in overrides}
-            )
-        prefix = f"train.{stage_name}." if len(recipe.stages) > 1 else "train."
-        changes |= {prefix + key: value for key, value in changed.changes_from(stage).items()
-                    if value is not None or key not in ("steps", "epochs")}  # fmt: skip
-        if not changed.skipped:
-            part = method.parts.get(stage_name)
-            values = {
-                key: value for key, value in settings.plain().items() if key in (part or method).Settings.model_fields
-            }
-            stages.append(
-                StagePlan(
-                    name=stage_name,
-                    network=part.__name__ if part else name,
-                    episodic=part is None,
-                    code=fingerprint(part or method).code,
-                    settings=values,
-                    stage=changed,
-                )
-            )
+    settings = method.Settings.parse({**dict(default), **_under("", fields, overrides)})
+    if imported and imported.weights_file and settings.weights == "pretrained":
+        raise UserError(
+            f"{checkpoint} omits its frozen encoder, and timm lacks the authors' weights for it. Pass "
+            f"--set weights=FILE with {imported.weights_file}."
+        )
+    share = protocol.benchmark.quick_share if recipe_name == "quick" else 1
+    stages, changes = _stages(recipe, share, overrides)
+    prefixes = ["train.", *(f"train.{stage}." for stage in stages)]
     return Plan(
         method=name,
         title=vars(method).get("title") or name,
         code=fingerprint(method).code,
         settings=settings.plain(),
-        recipe=recipe_name if recipe.stages else "",
-        stages=tuple(stages),
-        changes=changes,
+        recipe=recipe_name if stages else "",
+        stages=tuple(
+            _stage_plan(name, settings.plain(), key, stage) for key, stage in stages.items() if not stage.skipped
+        ),
+        changes=settings.changes_from(default) | changes,
         known=(*fields, *(prefix + key for prefix in prefixes for key in Stage.model_fields)),
-        base_classes=base_classes,
+        base_classes=imported.base_classes if imported else None,
+    )
+
+
+def _under(prefix: str, fields: Iterable[str], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: overrides[prefix + key] for key in fields if prefix + key in overrides}
+
+
+def _stages(recipe: Recipe, share: float, overrides: Mapping[str, Any]) -> tuple[dict[str, Stage], dict[str, Any]]:
+    """The stages after `train.<field>`, for all, and `train.<stage>.<field>`, for one; and what those changed."""
+    stages, changes = {}, {}
+    for name, stage in recipe.stages.items():
+        default = stage.changed({"steps": math.ceil(stage.steps * share)}) if stage.steps else stage
+        shared = default.changed(_under("train.", Stage.model_fields, overrides))
+        stages[name] = shared.changed(_under(f"train.{name}.", Stage.model_fields, overrides))
+        for prefix, after, before in (("train.", shared, default), (f"train.{name}.", stages[name], shared)):
+            for key, value in after.changes_from(before).items():
+                if value is not None or key not in ("steps", "epochs"):  # one unit of length clears the other
+                    changes[prefix + key] = value
+    return stages, changes
+
+
+def _stage_plan(name: str, settings: dict[str, Any], stage_name: str, stage: Stage) -> StagePlan:
+    method = METHODS.get(name)
+    if part := method.parts.get(stage_name):  # only the part's own settings identify it, so that methods can share it
+        settings = _under("", part.Settings.model_fields, settings) | {"size": stage.crop or settings["size"]}
+    return StagePlan(
+        name=stage_name,
+        network=part.__name__ if part else name,
+        episodic=part is None,
+        code=fingerprint(part or method).code,
+        settings=settings,
+        stage=stage,
     )

@@ -33,8 +33,10 @@ class Protocol:
         if match is None or match[1] not in BENCHMARKS.entries:
             shots = (re.findall(r"[1-9][0-9]*", name) or ["1"])[-1]
             hint = nearest(name, (f"{benchmark}-{shots}shot" for benchmark in BENCHMARKS.entries))
-            raise UserError(f"Unknown protocol '{name}'.{hint} Write <benchmark>-<K>shot, with K from 1 and a "
-                            f"benchmark from: {', '.join(BENCHMARKS.entries)}.")  # fmt: skip
+            raise UserError(
+                f"Unknown protocol '{name}'.{hint} Write <benchmark>-<K>shot, with K from 1 and a "
+                f"benchmark from: {', '.join(BENCHMARKS.entries)}."
+            )
         self.name, self.benchmark_name, self.shots = name, match[1], int(match[2])
         if self.shots > MAX_SHOTS:
             raise UserError(f"'{name}' has more than {MAX_SHOTS} shots, which is the limit. Use fewer.")
@@ -105,7 +107,7 @@ class Fold:
             raise UserError(
                 f"Too few images for {self}: an episode needs {protocol.shots + 1} with at least "
                 f"{protocol.rules.min_area:,} pixels of its class, but in {protocol.test.split.folder}, "
-                f"{self.describe_scarce(sampler)}. {shots}, choose other --folds, or lower protocol.min_area with --set."
+                f"{self.describe_scarce(sampler)}. {shots}, choose other --folds, or lower protocol.min_area."
             )
         return sampler
 
@@ -131,8 +133,10 @@ class Fold:
         tested = {test.images[name]: name for name in self.test_sampler.queries}
         for name, image in train.images.items():
             if image in tested:
-                raise UserError(f"Training would see a test image: {train.split.files[name][0]} is the same as "
-                                f"{test.split.files[tested[image]][0]}. Remove it from one split.")  # fmt: skip
+                raise UserError(
+                    f"Training would see a test image: {train.split.files[name][0]} is the same as "
+                    f"{test.split.files[tested[image]][0]}. Remove it from one split."
+                )
         return list(train.areas)
 
     @cached_property
@@ -144,8 +148,10 @@ class Fold:
             areas = {name: present for name, present in areas.items() if present.keys().isdisjoint(self.novel)}
         sampler = Sampler(areas, self.base, protocol.shots, protocol.rules)
         if not sampler.classes:
-            raise UserError(f"No base class of {self} has the {protocol.shots + 1} training images that an episode "
-                            f"needs in {protocol.train.split.folder}. Add images, or use fewer shots.")  # fmt: skip
+            raise UserError(
+                f"No base class of {self} has the {protocol.shots + 1} training images that an episode "
+                f"needs in {protocol.train.split.folder}. Add images, or use fewer shots."
+            )
         return sampler
 
     def class_pairs(self, labels: tuple[int, ...]) -> tuple[tuple[str, str], ...]:

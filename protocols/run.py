@@ -28,14 +28,18 @@ def run(methods: str | Sequence[str], protocols: str | Sequence[str], **options:
     Raises:
         UserError: With the cause and the remedy.
     """
-    return _run(methods, protocols, Options.parse(options))
+    return _run(_several(methods), _several(protocols), Options.parse(options))
 
 
-def _run(methods: str | Sequence[str], protocols: str | Sequence[str], options: Options) -> list[Result]:
+def _several(names: str | Sequence[str]) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names
+
+
+def _run(methods: Sequence[str], protocols: Sequence[str], options: Options) -> list[Result]:
     from protocols.experiment import results_for
     from reports.tables import write_tables
 
-    results = results_for(*([names] if isinstance(names, str) else names for names in (methods, protocols)), options)
+    results = results_for(methods, protocols, options)
     for fault in write_tables(options.out).faults:
         print(f"Left out of the tables: {fault}", file=sys.stderr)
     return results

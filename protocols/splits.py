@@ -100,11 +100,15 @@ def _inspect(split: Split, name: str) -> tuple[list[tuple[int, int]], str, str]:
     height, width, _ = split.image(name).shape
     labels = split.labels(name)
     if labels.shape != (height, width):
-        raise UserError(f"{mask_file} is {labels.shape[1]}×{labels.shape[0]}, but its image is {width}×{height}. "
-                        "Replace the one that is wrong.")  # fmt: skip
+        raise UserError(
+            f"{mask_file} is {labels.shape[1]}×{labels.shape[0]}, but its image is {width}×{height}. "
+            "Replace the one that is wrong."
+        )
     ids, areas = (array.tolist() for array in np.unique(labels, return_counts=True))
     if strays := [label for label in ids if label not in (0, IGNORE) and label not in split.classes]:
-        raise UserError(f"{mask_file} holds the label {strays[0]}, but {split.dataset} has only 0 (background), "
-                        f"{min(split.classes)} to {max(split.classes)} and {IGNORE} (ignored). Repair the mask.")  # fmt: skip
+        raise UserError(
+            f"{mask_file} holds the label {strays[0]}, but {split.dataset} has only 0 (background), "
+            f"{min(split.classes)} to {max(split.classes)} and {IGNORE} (ignored). Repair the mask."
+        )
     present = [(int(label), area) for label, area in zip(ids, areas, strict=True) if label in split.classes]
     return present, digest(image_file.read_bytes()), digest(labels.astype("<u2").tobytes())

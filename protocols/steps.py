@@ -16,7 +16,7 @@ from registry.method import Episodes, Features, Method
 
 def to_device(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
     """The arrays as one tensor, sent without waiting for the device."""
-    stacked = _stack([torch.from_numpy(np.require(array, requirements="CW")) for array in arrays])
+    stacked = _stack([torch.from_numpy(np.require(array, requirements=["C", "W"])) for array in arrays])
     return (stacked.pin_memory() if device.type == "cuda" else stacked).to(device, non_blocking=True)
 
 
@@ -47,7 +47,7 @@ class Steps:
         self, casts: Sequence[Cast], load: Callable[[list[Use]], Mapping[Use, Loaded]], classes: Tensor | None = None
     ) -> Episodes:
         """Encodes the episodes. `load` gives the arrays of the uses that are not cached."""
-        roles = [
+        roles: list[list[tuple[Use, ...]]] = [
             [(cast.query,) for cast in casts],
             [cast.supports for cast in casts],
             [cast.unlabelled for cast in casts],
@@ -97,8 +97,9 @@ class Steps:
         elif uses[0].role == "support":
             features = self.method.as_support(features, to_device([each.mask for each in arrays], self.device))
         else:
-            inspected = {name: to_device([each.inspected[name] for each in arrays], self.device)
-                         for name in arrays[0].inspected}  # fmt: skip
+            inspected = {
+                name: to_device([each.inspected[name] for each in arrays], self.device) for name in arrays[0].inspected
+            }
             features = self.method.as_unlabelled(features, inspected)
         return dict(zip(uses, _rows(features, len(uses)), strict=True))
 

@@ -76,8 +76,10 @@ class Trainer:
                 totals[name] += term.detach() * share
         losses = {name: float(total) for name, total in totals.items()}
         if not math.isfinite(sum(losses.values())):
-            raise UserError(f"Training diverged at step {self.step + 1}: the loss is not finite. Lower train.lr, or "
-                            "use train.precision=fp32, with --set.")  # fmt: skip
+            raise UserError(
+                f"Training diverged at step {self.step + 1}: the loss is not finite. Lower train.lr, or "
+                "use train.precision=fp32, with --set."
+            )
         if self.stage.clip:
             self.scaler.unscale_(self.optimiser)
             torch.nn.utils.clip_grad_norm_(self.network.parameters(), self.stage.clip, foreach=True)
@@ -141,10 +143,10 @@ class Trainer:
         if not by_factor:
             raise UserError(f"{type(self.network).__name__} has nothing to train. Use --set train.steps=0.")
         groups = [{"params": parameters, "factor": factor} for factor, parameters in by_factor.items()]
-        options: dict[str, Any] = {"lr": stage.lr, "weight_decay": stage.weight_decay, "fused": True}
-        if stage.optimiser == "sgd":  # fused SGD fails on a parameter that gets its first gradient after the others
-            return torch.optim.SGD(groups, momentum=0.9, **options | {"fused": None})
-        return (torch.optim.Adam if stage.optimiser == "adam" else torch.optim.AdamW)(groups, **options)
+        if stage.optimiser == "sgd":  # not fused: that fails on a parameter whose first gradient comes late
+            return torch.optim.SGD(groups, stage.lr, momentum=0.9, weight_decay=stage.weight_decay)
+        adam = torch.optim.Adam if stage.optimiser == "adam" else torch.optim.AdamW
+        return adam(groups, stage.lr, weight_decay=stage.weight_decay, fused=True)
 
     def _snapshot(self, slot: Slot) -> None:
         tensors = {f"network/{key}": value for key, value in self.network.state_dict().items()}

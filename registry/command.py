@@ -17,8 +17,11 @@ def exit_status(command: Callable[[], None]) -> int:
         return 1
     except OSError as error:
         place = f"{error.filename2 or error.filename}: " if error.filename else ""
-        print(f"error: {place}{error.strerror or error}. Check the path, its permissions and the free space, then run "
-              "the same command again.", file=sys.stderr)  # fmt: skip
+        print(
+            f"error: {place}{error.strerror or error}. Check the path, its permissions and the free space, then run "
+            "the same command again.",
+            file=sys.stderr,
+        )
         return 1
     except KeyboardInterrupt:
         print("\nStopped. The same command goes on from here.", file=sys.stderr)

@@ -91,14 +91,18 @@ class Imported:
     """A checkpoint of the method's authors, in our terms.
 
     Attributes:
-        state: A state dict for the method. Only an encoder that is rebuilt from pretrained weights may be absent.
+        state: A state dict for the method. Only `rebuilt` may be absent from it.
         settings: The settings that its shapes imply.
         base_classes: How many classes it was built for, where its shapes tell.
+        rebuilt: The attribute of a frozen encoder that the file omits, and that takes its pretrained weights.
+        weights_file: Names the file that the user must give for that, where timm's weights are not the authors'.
     """
 
     state: dict[str, Tensor]
     settings: dict[str, Any]
     base_classes: int | None = None
+    rebuilt: str = ""
+    weights_file: str = ""
 
 
 class Method(Network):
@@ -107,25 +111,22 @@ class Method(Network):
     Attributes:
         title: Its name in tables; by default, the registered name.
         parts: The networks that stages of the same name train first. See `adopt`.
+        frozen_encode: Whether `encode` gives the same output throughout training, so that it may be cached there too.
     """
 
     title: ClassVar[str] = ""
     parts: ClassVar[Mapping[str, type[Segmenter]]] = {}
+    frozen_encode: bool = False
 
     @classmethod
-    def recipes(cls, benchmark: str) -> Mapping[str, Recipe]:
-        """Its recipes for training on that benchmark, usually `paper` and `quick`. Empty if it does not train."""
+    def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
+        """Its recipes for that benchmark and K, usually `paper` and `quick`. Empty if it does not train."""
         return {}
 
     @property
     def unlabelled(self) -> Unlabelled:
         """The unlabelled images that it wants."""
         return Unlabelled()
-
-    @property
-    def frozen_encode(self) -> bool:
-        """Whether `encode` gives the same output throughout training, so that the harness may cache it there too."""
-        return False
 
     @abstractmethod
     def encode(self, images: Tensor) -> Features:
@@ -165,6 +166,6 @@ class Method(Network):
         self.get_submodule(name).load_state_dict(part.state_dict())
 
     @classmethod
-    def import_state(cls, state: dict[str, Tensor], origin: Path) -> Imported:
-        """Translates the state dict of a checkpoint that its authors released, read from `origin`."""
+    def import_state(cls, state: dict[str, Tensor], origin: Path, shots: int) -> Imported:
+        """Translates the state dict of a checkpoint that its authors released, read from `origin`, for K `shots`."""
         raise UserError(f"{origin} was not written by fssbench, and {cls.__name__} reads no other checkpoints.")

@@ -48,7 +48,8 @@ def score(counts: Sequence[Counts]) -> Scores:
 
     # Episodes that share a query are not independent, so the image is the unit that is pooled and resampled.
     pooled = np.zeros((2, len(queries), len(classes)))
-    np.add.at(pooled, (slice(None), query_of, class_of), np.stack([hits, hits + errors]))
+    np.add.at(pooled[0], (query_of, class_of), hits)
+    np.add.at(pooled[1], (query_of, class_of), hits + errors)
     class_iou = _ratio(*pooled.sum(axis=1))
     both = np.array([hits.sum(), rejected.sum()])
     return Scores(

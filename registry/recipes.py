@@ -19,6 +19,7 @@ class Stage(Record):
         epoch_size: Episodes in an epoch, in place of one for each eligible image.
         batch: Episodes (or images) in a step.
         micro_batch: How many of them are in memory at once; gradients accumulate over the rest.
+        crop: In a stage that trains a part, the input's side, where it is not the method's.
         optimiser: `sgd` has momentum 0.9.
         lr: The learning rate that is applied, before the schedule.
         encoder_lr: The factor on `lr` for the encoder.
@@ -38,6 +39,7 @@ class Stage(Record):
     epoch_size: PositiveInt | None = None
     batch: PositiveInt = 8
     micro_batch: PositiveInt | None = None
+    crop: int | None = Field(None, ge=32, le=2048)
     optimiser: Literal["sgd", "adam", "adamw"] = "adamw"
     lr: PositiveFloat = 1e-4
     encoder_lr: NonNegativeFloat = 1.0

@@ -36,8 +36,11 @@ class Row:
 
     def fold_score(self, shots: int, fold: int, metric: str = "miou") -> float | None:
         """The mean over seeds, if that fold has been run."""
-        scores = [getattr(result.scores, metric) for result in self.results
-                  if (result.protocol.shots, result.protocol.fold) == (shots, fold)]  # fmt: skip
+        scores = [
+            getattr(result.scores, metric)
+            for result in self.results
+            if (result.protocol.shots, result.protocol.fold) == (shots, fold)
+        ]
         return fmean(scores) if scores else None
 
     def mean(self, shots: int, metric: str = "miou") -> float | None:

@@ -28,8 +28,8 @@ def results_csv(results: Sequence[Result]) -> str:
 def classes_csv(results: Sequence[Result]) -> str:
     """A row for each class of each result; the IoU is empty for a class that drew no episode."""
     rows = (
-        [*_key(result), label, name, result.scores.class_episodes.get(label, 0), _percent(result.scores.class_iou.get(label)),
-         result.protocol.data, result.identity]
+        [*_key(result), label, name, result.scores.class_episodes.get(label, 0),
+         _percent(result.scores.class_iou.get(label)), result.protocol.data, result.identity]
         for result in _ordered(results)
         for label, name in result.protocol.classes.items()
     )  # fmt: skip

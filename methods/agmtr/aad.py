@@ -48,7 +48,7 @@ class AgentAggregationDecoder(nn.Module):
         self.beta = nn.Parameter(torch.tensor(0.4))
 
     def forward(self, agents: Tensor, prototypes: Tensor, valid: Tensor) -> Tensor:
-        """Adds to `(B, A + 1, C)` agents the `(B, m, C)` superpixel prototypes like them, of the `(B, m)` valid ones."""
+        """Adds to `(B, A + 1, C)` agents those of the `(B, m, C)` prototypes that are like them and `(B, m)` valid."""
         if self.graph is not None:
             prototypes = self.graph(prototypes, valid)
         logits = TEMPERATURE * cosines(agents, unit(prototypes))

@@ -1,7 +1,7 @@
 """AgMTR, and the baseline of its component study."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
@@ -38,7 +38,7 @@ class Baseline(Method):
     """AgMTR's baseline: its encoder and upsampler, trained, with one target and one background prototype."""
 
     title = "Baseline"
-    Settings: type[BaselineSettings] = BaselineSettings
+    Settings: ClassVar[type[BaselineSettings]] = BaselineSettings
 
     def __init__(self, settings: BaselineSettings, task: Task) -> None:
         super().__init__(settings, task)
@@ -47,7 +47,7 @@ class Baseline(Method):
         self.side = 2 * self.encoder.grid
 
     @classmethod
-    def recipes(cls, benchmark: str) -> Mapping[str, Recipe]:
+    def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
         return agmtr_recipes(benchmark)
 
     @property

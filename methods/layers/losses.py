@@ -43,3 +43,15 @@ def weighted_cross_entropy(logits: Tensor, masks: Tensor, weights: Tensor) -> Te
     margin = resize((logits[:, :, 1] - logits[:, :, 0]).float(), masks.shape[-2:])
     wrong = margin * torch.where(masks == 1, -1.0, 1.0)[:, None]
     return (functional.softplus(wrong) * (weights * (masks != IGNORE))[:, None]).sum(dim=(0, 2, 3)) / weights.sum()
+
+
+def cross_entropy(logits: Tensor, masks: Tensor, target_weight: float = 1.0) -> Tensor:
+    """The mean over the pixels that are not ignored, of `(B, 2, h, w)` logits resized to the masks."""
+    return weighted_cross_entropy(logits[:, None], masks, class_weights(masks, target_weight) * (masks != IGNORE))[0]
+
+
+def dice(probability: Tensor, masks: Tensor) -> Tensor:
+    """1 − 2Σqy / (Σq² + Σy²) for each image, then the mean, of `(B, 1, h, w)` probabilities resized to the masks."""
+    found = resize(probability.float(), masks.shape[-2:])[:, 0] * (masks != IGNORE)
+    truth = (masks == 1).float()
+    return (1 - 2 * (found * truth).sum(dim=(1, 2)) / (found**2 + truth).sum(dim=(1, 2)).clamp(min=1e-8)).mean()

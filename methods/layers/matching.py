@@ -51,6 +51,6 @@ def cosines(vectors: Tensor, unit_cells: Tensor) -> Tensor:
 
 
 def two_class_logits(similarity: Tensor, targets: int) -> Tensor:
-    """`(…, 2, n)` background and target logits from `(…, M, n)` cosines, whose first `targets` rows are the target's."""
+    """`(…, 2, n)` background and target logits from `(…, M, n)` cosines, the first `targets` being the target's."""
     best = [similarity[..., targets:, :].amax(dim=-2), similarity[..., :targets, :].amax(dim=-2)]
     return TEMPERATURE * torch.stack(best, dim=-2)

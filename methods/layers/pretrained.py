@@ -1,5 +1,6 @@
 """What all timm encoders share: construction, normalisation and pretrained weights."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import timm
@@ -66,3 +67,12 @@ class TimmEncoder(Encoder):
             hint = nearest(name, tags or timm.list_models())
             raise UserError(f"Unknown backbone '{name}'.{hint} It must be a timm model name.")
         return timm.create_model(name, num_classes=0, **options)
+
+
+def renamed(state: Mapping[str, Tensor], prefixes: Mapping[str, str]) -> dict[str, Tensor]:
+    """The state dict with the first of the prefixes that each key has replaced."""
+
+    def rename(key: str) -> str:
+        return next((new + key.removeprefix(old) for old, new in prefixes.items() if key.startswith(old)), key)
+
+    return {rename(key): tensor for key, tensor in state.items()}

@@ -1,12 +1,12 @@
 """A timm ViT or DeiT, cut to its first blocks."""
 
 import timm
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import PositiveInt
 from timm.layers import resample_abs_pos_embed
-from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from methods.layers.linear import Linear
+from methods.layers.matching import resize
 from methods.layers.pretrained import TimmEncoder
 from registry import UserError
 from registry.network import NetworkSettings
@@ -21,12 +21,10 @@ class ViTSettings(NetworkSettings):
     Attributes:
         depth: How many blocks are kept. By default, as in the papers, 10 of ViT-B/16 and 11 of other 12-block models;
             DINOv2 and models of other depths keep them all.
-        frozen_blocks: How many of the first blocks, with the embeddings, do not train.
     """
 
     backbone: str = VIT_S
     depth: PositiveInt | None = None
-    frozen_blocks: NonNegativeInt = 0
 
 
 class ViT(TimmEncoder):
@@ -40,13 +38,12 @@ class ViT(TimmEncoder):
 
     def __init__(self, settings: ViTSettings) -> None:
         name = settings.backbone
-        refusal = UserError(f"This method needs a plain ViT or DeiT, which '{name}' is not. Try --backbone {VIT_S}.")
-        if timm.is_model(name) and not name.startswith(("vit_", "deit")):
-            raise refusal
+        if timm.is_model(name) and name.partition(".")[0] not in timm.list_models(
+            module=["vision_transformer", "deit"]
+        ):
+            raise UserError(f"This method needs a plain ViT or DeiT, which '{name}' is not. Try --backbone {VIT_S}.")
         super().__init__(settings)
         model = self.model
-        if not isinstance(model, VisionTransformer) or hasattr(model.patch_embed, "backbone"):
-            raise refusal
         patch = model.patch_embed.patch_size[0]
         self.grid = max(1, round(settings.size / patch))
         self.size, self.width = self.grid * patch, model.embed_dim
@@ -61,10 +58,6 @@ class ViT(TimmEncoder):
         for module in model.modules():
             if type(module) is nn.Linear:
                 module.__class__ = Linear
-        if settings.frozen_blocks:
-            model.requires_grad_(False)
-            model.blocks[settings.frozen_blocks :].requires_grad_(True)
-            model.norm.requires_grad_(settings.frozen_blocks < depth)
 
     def adapt(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         prefix = 0 if self.model.no_embed_class else self.model.num_prefix_tokens
@@ -73,14 +66,15 @@ class ViT(TimmEncoder):
         )
         return state
 
+    def embed(self, images: Tensor) -> Tensor:
+        """`(N, 3, H, W)` RGB in [0, 1] to the first block's `(N, T, C)` tokens, of which the patches come last."""
+        model, pixels = self.model, self.normalise(resize(images, self.size))
+        return model.norm_pre(model._pos_embed(model.patch_embed(pixels)))
+
     def forward(self, images: Tensor) -> Tensor:
         """`(N, 3, H, W)` RGB in [0, 1] to `(N, h, w, C)`."""
-        return self.patches(self.model.forward_features(self.normalise(images)))
-
-    def patches(self, tokens: Tensor) -> Tensor:
-        """The `(N, h, w, C)` patch tokens of `(N, T, C)` sequences."""
-        first = self.model.num_prefix_tokens
-        return tokens[:, first : first + self.grid**2].unflatten(1, (self.grid, self.grid))
+        tokens = self.model.norm(self.model.blocks(self.embed(images)))
+        return tokens[:, self.model.num_prefix_tokens :].unflatten(1, (self.grid, self.grid))
 
 
 def _default_depth(name: str, blocks: int) -> int:

@@ -52,8 +52,10 @@ class ISaid(Benchmark):
         roots = [data, *sorted(data.glob("[iI][sS][aA][iI][dD]"))]
         folder = next((root / name for root in roots if (root / name / "semantic_png").is_dir()), None)
         if folder is None or not (folder / "images").is_dir():
-            raise UserError(f"No iSAID tiles in {data} or {data / 'isaid'}: expected {name}/images and "
-                            f"{name}/semantic_png. {HOW_TO_GET}")  # fmt: skip
+            raise UserError(
+                f"No iSAID tiles in {data} or {data / 'isaid'}: expected {name}/images and "
+                f"{name}/semantic_png. {HOW_TO_GET}"
+            )
         return Split("isaid", folder, pair_tiles(folder), self.classes, COLOURS)
 
     def standing(self, test: Index) -> Literal["official", "other"]:

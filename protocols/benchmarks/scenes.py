@@ -72,7 +72,8 @@ KINDS = (
     Kind("bridge", (WATER,), (GREY, DARK, SAND), (3.5, 5.0), lambda paint: [
         (box(1, 0.17), WHITE), (box(1, 0.14), paint), *((box(0.05, 0.012, x), WHITE) for x in _row(8, 0.9))]),
     Kind("truck", (PAVING, SOIL), (WHITE, YELLOW, BLUE), (1.8, 2.6), lambda paint: [
-        shape for y in _row(3, 0.52) for shape in ((box(0.75, 0.19, -0.2, y), paint), (box(0.17, 0.17, 0.76, y), RED))]),
+        shape for y in _row(3, 0.52)
+        for shape in ((box(0.75, 0.19, -0.2, y), paint), (box(0.17, 0.17, 0.76, y), RED))]),
     Kind("greenhouse", (FIELD, SOIL), (WHITE, CYAN), (1.8, 2.8), lambda paint: [
         (box(1, 0.6), paint), *((box(0.025, 0.6, x), GREY) for x in _row(9, 0.9)), (box(1, 0.03), GREY)]),
     Kind("helipad", (PAVING, FIELD), (DARK, GREEN, RED), (1.3, 2.2), lambda paint: [

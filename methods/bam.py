@@ -1,0 +1,151 @@
+"""BAM (Lang et al., "Learning What Not to Segment: A New Perspective on Few-Shot Segmentation", CVPR 2022)."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from methods.layers.cnn import PLAIN_RESNET_50, CNNSettings, import_backbone, to_maps
+from methods.layers.convs import classifier, concatenate, conv, conv_relu, double_conv
+from methods.layers.guided import QUICK, WIDTH, PriorGuided, paper_settings, paper_stage
+from methods.layers.losses import cross_entropy
+from methods.layers.pretrained import renamed
+from methods.layers.prior import prior_mask
+from methods.layers.pspnet import PSPNet, PyramidHead, base_stages
+from registry import METHODS, UserError
+from registry.method import Episodes, Features, Imported, Prediction, Target
+from registry.network import Task
+from registry.recipes import Recipe
+
+RELEASED_NAMES = {
+    "learner_base.0.features.": "base_head.pyramid.",
+    "learner_base.1.": "base_head.classifier.",
+    **{f"ASPP_meta.layer6_{branch}.0.": f"aspp.branches.{branch}." for branch in range(5)},
+}
+
+
+def gram(second: Tensor) -> Tensor:
+    """The `(N, C, C)` float32 cosines between the channels of `(N, h, w, C)` features."""
+    with torch.autocast(second.device.type, enabled=False):
+        channels = second.flatten(1, 2).float()
+        lengths = channels.norm(dim=1)
+        return channels.mT @ channels / (lengths[:, :, None] * lengths[:, None] + 1e-7)
+
+
+class ASPP(nn.Module):
+    """Five branches, joined: the global mean, a 1×1 convolution and three dilated ones."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        shapes = ((1, 1), (1, 1), (3, 6), (3, 12), (3, 18))
+        branches = [conv(WIDTH, WIDTH, kernel, bias=True, dilation=dilation) for kernel, dilation in shapes]
+        for branch in branches:
+            nn.init.kaiming_normal_(branch.weight)
+        self.branches = nn.ModuleList(branches)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        whole, *local = self.branches
+        context = whole(maps.mean(dim=(2, 3), keepdim=True)).expand(-1, -1, *maps.shape[-2:])
+        return concatenate(context, *(branch(maps) for branch in local)).relu()
+
+
+class Merge(nn.Module):
+    """A learned sum of two maps, which starts as the first alone."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.tensor([1.0, 0.0]).view(1, 2, 1, 1))
+
+    def forward(self, first: Tensor, second: Tensor) -> Tensor:
+        return self.weight[:, :1] * first + self.weight[:, 1:] * second
+
+
+@METHODS.register("bam")
+class BAM(PriorGuided):
+    """BAM (Lang et al., CVPR 2022): a meta learner, corrected by a PSPNet that knows the base classes."""
+
+    title = "BAM"
+    Settings = CNNSettings
+    parts = {"base": PSPNet}  # noqa: RUF012
+
+    def __init__(self, settings: CNNSettings, task: Task) -> None:
+        super().__init__(settings, task, fixed_statistics=True)
+        self.base_head = PyramidHead(self.encoder.widths[2], task.base_classes).requires_grad_(False)
+        self.init_merge = conv_relu(2 * WIDTH + 1, WIDTH)
+        self.aspp = ASPP()
+        self.res1_meta = conv_relu(5 * WIDTH, WIDTH)
+        self.res2_meta = double_conv(WIDTH)
+        self.cls_meta = classifier(WIDTH, WIDTH)
+        self.gram_merge, self.cls_merge = Merge(), Merge()
+        self.kshot_rw = None
+        if task.shots > 1:
+            hidden = conv(task.shots, 2, bias=True)
+            nn.init.uniform_(hidden.get_parameter("bias"), 0.1, 0.5)  # a negative start can leave both units dead
+            self.kshot_rw = nn.Sequential(hidden, nn.ReLU(), conv(2, task.shots, bias=True))
+
+    @classmethod
+    def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
+        base = base_stages(benchmark)
+        quick = {"backbone": PLAIN_RESNET_50, "target_weight": 3.0}
+        return {
+            "paper": Recipe(paper_settings(benchmark), {"base": base["paper"], "episodic": paper_stage(benchmark)}),
+            "quick": Recipe(quick, {"base": base["quick"], "episodic": QUICK}),
+        }
+
+    def adopt(self, name: str, part: PSPNet) -> None:
+        self.encoder.load_state_dict(part.encoder.state_dict())
+        self.base_head.load_state_dict(part.head.state_dict())
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self.base_head.modules():
+            if isinstance(module, nn.BatchNorm2d):  # its dropout stays on, as in the release
+                module.eval()
+        return self
+
+    def as_query(self, features: Features) -> Features:
+        query = super().as_query(features)
+        return query | {"gram": gram(features["second"]), "base_logits": self.base_head(to_maps(query["high"]))}
+
+    def as_support(self, features: Features, masks: Tensor) -> Features:
+        return super().as_support(features, masks) | {"gram": gram(features["second"])}
+
+    def segment(self, episodes: Episodes) -> Prediction:
+        query, supports = episodes.query, episodes.supports
+        differences = (query["gram"][:, None] - supports["gram"]).norm(dim=(2, 3)) / query["gram"].shape[-1]
+        weights = self.shot_weights(differences)
+        prior = (weights[..., None, None] * prior_mask(query["high"], supports["high"])).sum(dim=1, keepdim=True)
+        prototype = (weights[..., None] * supports["prototype"]).sum(dim=1)
+        fused = self.res1_meta(self.aspp(self.init_merge(concatenate(to_maps(query["narrow"]), prototype, prior))))
+        meta = self.cls_meta(fused + self.res2_meta(fused)).float()
+
+        base = query["base_logits"].float().softmax(dim=1)
+        others = base[:, 1:].sum(dim=1, keepdim=True)
+        if episodes.classes is not None:  # in training the target is itself a base class
+            others = others - base.take_along_dim(episodes.classes.view(-1, 1, 1, 1), dim=1)
+        scene = (weights * differences).sum(dim=1).view(-1, 1, 1, 1)
+        background, target = self.gram_merge(meta.softmax(dim=1), scene).split(1, dim=1)
+        scores = torch.cat([self.cls_merge(background, others), target], dim=1)
+        return Prediction(scores, {"meta_logits": meta, "base_logits": query["base_logits"], "prior": prior})
+
+    def shot_weights(self, differences: Tensor) -> Tensor:
+        """`(B, K)` weights that sum to 1, from how each support's scene differs from the query's."""
+        if self.kshot_rw is None:
+            return torch.ones_like(differences)
+        ranked, order = differences.sort(dim=1, stable=True)
+        return self.kshot_rw(ranked[..., None, None]).flatten(1).float().gather(1, order.argsort(dim=1)).softmax(dim=1)
+
+    def losses(self, prediction: Prediction, target: Target) -> dict[str, Tensor]:
+        outputs = {"ensemble": prediction.scores, "meta": prediction.extras["meta_logits"]}
+        return {
+            name: cross_entropy(logits, target.masks, self.settings.target_weight) for name, logits in outputs.items()
+        }
+
+    @classmethod
+    def import_state(cls, state: dict[str, Tensor], origin: Path, shots: int) -> Imported:
+        state, backbone = import_backbone(renamed(state, RELEASED_NAMES))
+        if (logits := state.get("base_head.classifier.4.bias")) is None:
+            raise UserError(f"{origin} is not a checkpoint of BAM's second stage. Give a train…_epoch_….pth file.")
+        return Imported(state, {"backbone": backbone}, base_classes=len(logits) - 1)

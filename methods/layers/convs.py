@@ -1,0 +1,38 @@
+"""Small convolutional blocks. Their layers are numbered as in the authors' checkpoints."""
+
+import torch
+from torch import Tensor, nn
+
+
+def conv(inputs: int, outputs: int, kernel: int = 1, *, bias: bool = False, dilation: int = 1) -> nn.Conv2d:
+    """A convolution that keeps the size."""
+    layer = nn.Conv2d(inputs, outputs, kernel, padding=dilation * (kernel // 2), dilation=dilation, bias=bias)
+    layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
+    return layer
+
+
+def conv_relu(inputs: int, outputs: int, kernel: int = 1, *, norm: bool = False) -> nn.Sequential:
+    """A convolution without bias, batch norm if `norm`, and ReLU."""
+    return nn.Sequential(conv(inputs, outputs, kernel), *([nn.BatchNorm2d(outputs)] if norm else []), nn.ReLU())
+
+
+def reduction(inputs: int, outputs: int, *, norm: bool = False) -> nn.Sequential:
+    """Narrows mid-level features, with heavy channel dropout."""
+    return nn.Sequential(*conv_relu(inputs, outputs, norm=norm), nn.Dropout2d(0.5))
+
+
+def double_conv(width: int, *, norm: bool = False) -> nn.Sequential:
+    """The branch of a residual block."""
+    return nn.Sequential(*conv_relu(width, width, 3, norm=norm), *conv_relu(width, width, 3, norm=norm))
+
+
+def classifier(inputs: int, width: int, classes: int = 2, *, norm: bool = False) -> nn.Sequential:
+    """Features to logits."""
+    return nn.Sequential(*conv_relu(inputs, width, 3, norm=norm), nn.Dropout2d(0.1), conv(width, classes, bias=True))
+
+
+def concatenate(*maps: Tensor) -> Tensor:
+    """Joins channels on the first map's grid, in its type. A `(N, C)` vector is tiled."""
+    height, width = maps[0].shape[-2:]
+    tiled = (each[:, :, None, None].expand(-1, -1, height, width) if each.ndim == 2 else each for each in maps)
+    return torch.cat([each.to(maps[0].dtype).permute(0, 2, 3, 1) for each in tiled], dim=-1).permute(0, 3, 1, 2)

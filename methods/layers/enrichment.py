@@ -1,0 +1,57 @@
+"""PFENet's feature enrichment module, which ProtoFormer and APM also decode with."""
+
+from typing import Annotated
+
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from methods.layers.convs import concatenate, conv, conv_relu, double_conv
+from methods.layers.matching import resize
+
+Side = Annotated[int, Field(ge=1, le=256)]
+Scales = tuple[Side, Side, Side, Side]
+PASCAL_SCALES = (60, 30, 15, 8)
+
+
+class Enrichment(nn.Module):
+    """Merges its input at four scales, from fine to coarse.
+
+    Args:
+        inputs: The channels of `forward`'s arguments together.
+        width: The channels of its output.
+        scales: The sides of the four grids; by default 1, ½, ¼ and ⅛ of the input's.
+        norm: ProtoFormer's form: batch norm before each ReLU, and a plain last block in place of a residual one.
+    """
+
+    def __init__(self, inputs: int, width: int, scales: Scales | None, *, norm: bool) -> None:
+        super().__init__()
+        self.scales, self.residual = scales, not norm
+        self.init_merge = nn.ModuleList(conv_relu(inputs, width, norm=norm) for _ in range(4))
+        self.alpha_conv = nn.ModuleList(conv_relu(2 * width, width, norm=norm) for _ in range(3))
+        self.beta_conv = nn.ModuleList(double_conv(width, norm=norm) for _ in range(4))
+        self.res1 = conv(4 * width, width) if norm else conv_relu(4 * width, width)
+        self.res2 = conv_relu(width, width, 3, norm=True) if norm else double_conv(width)
+
+    def forward(self, maps: Tensor, *guides: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Enriches `(B, C, h, w)` maps, which are pooled to each scale.
+
+        Args:
+            maps: The query's features.
+            *guides: `(B, C)` vectors, which are tiled, and `(B, C, h, w)` maps, which are resized.
+
+        Returns:
+            The `(B, width, h, w)` output, and each scale's on its own grid.
+        """
+        grid = maps.shape[-2:]
+        inner, restored = [], list[Tensor]()
+        for level, side in enumerate(self.scales or [max(1, grid[0] >> level) for level in range(4)]):
+            pooled = maps if grid == (side, side) else functional.adaptive_avg_pool2d(maps, side)
+            fitted = (guide if guide.ndim == 2 else resize(guide, side) for guide in guides)
+            merged = self.init_merge[level](concatenate(pooled, *fitted))
+            if restored:
+                merged = merged + self.alpha_conv[level - 1](concatenate(merged, resize(restored[-1], side)))
+            inner.append(merged + self.beta_conv[level](merged))
+            restored.append(resize(inner[-1], grid))
+        fused = self.res1(concatenate(*restored))
+        return fused + self.res2(fused) if self.residual else self.res2(fused), inner

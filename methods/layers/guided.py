@@ -1,0 +1,69 @@
+"""The first steps of PFENet, which BAM keeps."""
+
+from torch import Tensor
+
+from methods.layers.cnn import CNN, CNNSettings, to_maps, to_rows
+from methods.layers.convs import concatenate, reduction
+from methods.layers.prior import prototype, soft_mask, target_cells
+from registry.frame import Frame
+from registry.method import Features, Method
+from registry.network import Task
+from registry.recipes import Stage
+
+WIDTH = 256
+
+QUICK = Stage(steps=300, batch=4, lr=3e-4, warmup=0.05, clip=1.0, augment="flips")
+
+
+def paper_stage(benchmark: str) -> Stage:
+    """BAM's meta stage, which DMNet carries over to iSAID. The released code applies ten times its configured rate."""
+    coco = benchmark == "coco"
+    return Stage(
+        epochs=50 if coco else 200,
+        batch=8,
+        optimiser="sgd",
+        lr=0.05,
+        weight_decay=1e-4,
+        augment="pfenet",
+        scale=(0.8, 1.25) if coco else (0.9, 1.1),
+    )
+
+
+def paper_settings(benchmark: str) -> dict[str, object]:
+    """The input of PFENet and BAM. Other benchmarks keep their own size."""
+    sizes = {"pascal": {"size": 473}, "coco": {"size": 641}}
+    return {"normalisation": "imagenet", **sizes.get(benchmark, {})}
+
+
+class PriorGuided(Method):
+    """A frozen CNN, a prototype of mid-level features, and high-level features for the prior mask."""
+
+    def __init__(self, settings: CNNSettings, task: Task, *, fixed_statistics: bool) -> None:
+        super().__init__(settings, task)
+        self.encoder = CNN(settings).freeze(statistics=fixed_statistics)
+        self.frozen_encode = fixed_statistics
+        self.down_query = reduction(sum(self.encoder.widths[:2]), WIDTH)
+        self.down_supp = reduction(sum(self.encoder.widths[:2]), WIDTH)
+
+    @property
+    def frame(self) -> Frame:
+        return Frame(self.settings.size, "pad")
+
+    def encode(self, images: Tensor) -> Features:
+        second, third = self.encoder.middle(images)
+        return {"second": to_rows(second), "third": to_rows(third)}
+
+    def as_query(self, features: Features) -> Features:
+        second, third = to_maps(features["second"]), to_maps(features["third"])
+        return {
+            "narrow": to_rows(self.down_query(concatenate(third, second))),
+            "high": to_rows(self.encoder.high(third)),
+        }
+
+    def as_support(self, features: Features, masks: Tensor) -> Features:
+        second, third = to_maps(features["second"]), to_maps(features["third"])
+        mask = soft_mask(masks, third.shape[-2:])
+        return {
+            "prototype": prototype(self.down_supp(concatenate(third, second)), mask),
+            "high": target_cells(self.encoder.high(third * mask.to(third.dtype)), mask),  # masked before and after
+        }

@@ -1,0 +1,66 @@
+"""The PSPNet that BAM and APM train on a fold's base classes. It is trained once for both."""
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from methods.layers.cnn import CNN
+from methods.layers.convs import classifier, concatenate, conv_relu
+from methods.layers.matching import resize
+from registry import IGNORE, UserError
+from registry.network import NetworkSettings, Segmenter, Task
+from registry.recipes import Stage
+
+
+def base_stages(benchmark: str) -> dict[str, Stage]:
+    """Its stage in the `paper` and `quick` recipes. Other benchmarks take PASCAL's values at their own size."""
+    coco = benchmark == "coco"
+    paper = Stage(
+        epochs=20 if coco else 100,
+        batch=12,
+        crop=417 if benchmark in ("pascal", "coco") else None,
+        optimiser="sgd",
+        lr=2.5e-3,
+        encoder_lr=1.0 if coco else 0.1,
+        weight_decay=1e-4,
+        augment="pfenet",
+        scale=(0.5, 2.0),
+    )
+    quick = Stage(
+        steps=150, batch=8, crop=128, lr=1e-3, encoder_lr=0.01, warmup=0.05, augment="pfenet", scale=(0.6, 1.2)
+    )
+    return {"paper": paper, "quick": quick}
+
+
+class PyramidHead(nn.Module):
+    """Pyramid pooling and a classifier: F4 to logits of the background and each base class."""
+
+    def __init__(self, inputs: int, base_classes: int) -> None:
+        super().__init__()
+        self.pyramid = nn.ModuleList(
+            nn.Sequential(nn.AdaptiveAvgPool2d(bins), *conv_relu(inputs, inputs // 4, norm=True))
+            for bins in (1, 2, 3, 6)
+        )
+        self.classifier = classifier(2 * inputs, 512, base_classes + 1, norm=True)
+
+    def forward(self, high: Tensor) -> Tensor:
+        return self.classifier(concatenate(high, *(resize(level(high), high.shape[-2:]) for level in self.pyramid)))
+
+
+class PSPNet(Segmenter):
+    """BAM's base learner."""
+
+    def __init__(self, settings: NetworkSettings, task: Task) -> None:
+        super().__init__(settings, task)
+        self.encoder = CNN(settings)
+        self.head = PyramidHead(self.encoder.widths[2], task.base_classes)
+
+    def losses(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        if len(images) < 2:
+            raise UserError(
+                "PSPNet's batch norm needs two images at a time. Raise train.base.batch, and make "
+                "train.base.micro_batch a divisor of it above 1."
+            )
+        logits = self.head(self.encoder.high(self.encoder.middle(images)[1]))
+        return {
+            "main": functional.cross_entropy(resize(logits.float(), labels.shape[-2:]), labels, ignore_index=IGNORE)
+        }

@@ -1,0 +1,74 @@
+"""PFENet (Tian et al., "Prior Guided Feature Enrichment Network for Few-Shot Segmentation", TPAMI)."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from methods.layers.cnn import PLAIN_RESNET_50, VGG_16, CNNSettings, import_backbone, to_maps
+from methods.layers.convs import classifier
+from methods.layers.enrichment import PASCAL_SCALES, Enrichment, Scales
+from methods.layers.guided import QUICK, WIDTH, PriorGuided, paper_settings, paper_stage
+from methods.layers.losses import cross_entropy
+from methods.layers.prior import prior_mask
+from registry import METHODS
+from registry.method import Episodes, Imported, Prediction, Target
+from registry.network import Task
+from registry.recipes import Recipe
+
+
+class PFENetSettings(CNNSettings):
+    """PFENet's settings.
+
+    Attributes:
+        scales: The sides of the four enrichment grids; by default 1, ½, ¼ and ⅛ of the features'.
+        batch_statistics: Whether the frozen backbone's batch norm goes on adapting in training, as in the release.
+    """
+
+    scales: Scales | None = None
+    batch_statistics: bool = True
+
+
+@METHODS.register("pfenet")
+class PFENet(PriorGuided):
+    """PFENet (Tian et al., TPAMI): a training-free prior mask and multi-scale feature enrichment."""
+
+    title = "PFENet"
+    Settings = PFENetSettings
+
+    def __init__(self, settings: PFENetSettings, task: Task) -> None:
+        super().__init__(settings, task, fixed_statistics=not settings.batch_statistics)
+        self.enrichment = Enrichment(2 * WIDTH + 1, WIDTH, settings.scales, norm=False)
+        self.inner_cls = nn.ModuleList(classifier(WIDTH, WIDTH) for _ in range(4))
+        self.cls = classifier(WIDTH, WIDTH)
+
+    @classmethod
+    def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
+        settings, stage = paper_settings(benchmark), paper_stage(benchmark)
+        if benchmark == "pascal":
+            settings, stage = settings | {"scales": PASCAL_SCALES}, stage.changed({"batch": 4, "lr": 0.025})
+        elif benchmark == "coco":  # four GPUs, each with its own batch statistics
+            settings, stage = settings | {"backbone": VGG_16}, stage.changed({"batch": 32, "micro_batch": 8, "lr": 0.2})
+        quick = {"backbone": PLAIN_RESNET_50, "batch_statistics": False, "target_weight": 3.0}
+        return {"paper": Recipe(settings, {"episodic": stage}), "quick": Recipe(quick, {"episodic": QUICK})}
+
+    def segment(self, episodes: Episodes) -> Prediction:
+        query, supports = episodes.query, episodes.supports
+        prior = prior_mask(query["high"], supports["high"]).mean(dim=1, keepdim=True)
+        enriched, inner = self.enrichment(to_maps(query["narrow"]), supports["prototype"].mean(dim=1), prior)
+        extras = {"prior": prior}
+        if self.training:
+            extras |= {f"scale{level}": head(inner[level]) for level, head in enumerate(self.inner_cls)}
+        return Prediction(self.cls(enriched), extras)
+
+    def losses(self, prediction: Prediction, target: Target) -> dict[str, Tensor]:
+        outputs = [prediction.scores, *(prediction.extras[f"scale{level}"] for level in range(4))]
+        main, *inner = (cross_entropy(logits, target.masks, self.settings.target_weight) for logits in outputs)
+        return {"main": main, "auxiliary": sum(inner[1:], inner[0]) / len(inner)}
+
+    @classmethod
+    def import_state(cls, state: dict[str, Tensor], origin: Path, shots: int) -> Imported:
+        state, backbone = import_backbone(state)
+        enrichment = re.compile(r"^(?=(init_merge|alpha_conv|beta_conv|res1|res2)\.)")
+        return Imported({enrichment.sub("enrichment.", key): state[key] for key in state}, {"backbone": backbone})

@@ -1,0 +1,79 @@
+"""ProtoFormer (Cao et al., "Prototype as Query for Few Shot Semantic Segmentation"), which APM builds on."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from methods.layers.cnn import PLAIN_RESNET_50
+from methods.layers.enrichment import Enrichment
+from methods.layers.losses import dice
+from methods.layers.narrow import QUICK, WIDTH, FeedForward, Narrow, NarrowSettings, dot, paper_settings
+from registry import METHODS
+from registry.method import Episodes, Prediction, Target
+from registry.network import Task
+from registry.recipes import Recipe, Stage
+
+
+def sine_code(side: int, device: torch.device) -> Tensor:
+    """DETR's `(side², 64)` position code: 32 channels for the row, then 32 for the column."""
+    coordinates = torch.arange(1, side + 1, device=device) * 2 * math.pi / (side + 1e-6)
+    angles = coordinates[:, None] / 10_000 ** (torch.arange(0, WIDTH // 2, 2, device=device) / (WIDTH // 2))
+    code = torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)
+    return torch.cat([code.repeat_interleave(side, dim=0), code.repeat(side, 1)], dim=1)
+
+
+class PrototypeDecoder(nn.Module):
+    """One post-norm DETR decoder layer, whose only token is the prototype and whose memory is the query."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.own, self.cross = (nn.MultiheadAttention(WIDTH, 4, dropout=0.1, batch_first=True) for _ in range(2))
+        self.own_norm, self.cross_norm, self.last_norm = (nn.LayerNorm(WIDTH) for _ in range(3))
+        self.feed_forward = FeedForward()
+        self.dropout = nn.Dropout(0.1)
+        for parameter in self.parameters():
+            if parameter.ndim > 1:
+                nn.init.xavier_uniform_(parameter)
+        self.position = nn.Parameter(torch.randn(WIDTH))
+
+    def forward(self, prototype: Tensor, query: Tensor) -> Tensor:
+        """Refines a `(B, 64)` prototype on `(B, 64, h, w)` maps."""
+        token, memory = prototype[:, None].float(), query.flatten(2).mT.float()
+        placed = token + self.position
+        token = self.own_norm(token + self.dropout(self.own(placed, placed, token)[0]))
+        keys = memory + sine_code(query.shape[-1], query.device)
+        token = self.cross_norm(token + self.dropout(self.cross(token + self.position, keys, memory)[0]))
+        return self.last_norm(self.feed_forward(token))[:, 0]
+
+
+@METHODS.register("protoformer")
+class ProtoFormer(Narrow):
+    """ProtoFormer (Cao et al.): the prototype is a transformer's query, and then a dynamic kernel."""
+
+    title = "ProtoFormer"
+    Settings = NarrowSettings
+
+    def __init__(self, settings: NarrowSettings, task: Task) -> None:
+        super().__init__(settings, task, dilate_first_blocks=False)
+        self.decoder = PrototypeDecoder()
+        self.enrichment = Enrichment(2 * WIDTH + 1, WIDTH, settings.scales, norm=True)
+
+    @classmethod
+    def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
+        paper = Stage(
+            epochs=30 if benchmark == "coco" else 60, batch=32, optimiser="adam", lr=1e-3, schedule="constant"
+        )
+        return {
+            "paper": Recipe(paper_settings(benchmark), {"episodic": paper}),
+            "quick": Recipe({"backbone": PLAIN_RESNET_50}, {"episodic": QUICK}),
+        }
+
+    def segment(self, episodes: Episodes) -> Prediction:
+        query, prototype, prior, _ = self.guidance(episodes)
+        enriched, _ = self.enrichment(query, prototype, prior)
+        return Prediction(self.scores(dot(enriched, self.decoder(prototype, query)).sigmoid()), {"prior": prior})
+
+    def losses(self, prediction: Prediction, target: Target) -> dict[str, Tensor]:
+        return {"dice": dice(prediction.scores[:, 1:], (target.masks == 1).long())}  # void is background, as released

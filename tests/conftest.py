@@ -1,0 +1,34 @@
+import os
+
+import pytest
+import torch
+
+from tests import tools
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tests never touch the user's cache, and never download."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FSSBENCH_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv(
+            "PYTHONPATH", os.pathsep.join([str(tools.ROOT), os.environ.get("PYTHONPATH", "")]).rstrip(os.pathsep)
+        )
+        patch.delenv("FSSBENCH_DATA", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def tiles(tmp_path_factory):
+    """A small data set in iSAID's layout. Copy it before changing it."""
+    return tools.write_tiles(tmp_path_factory.mktemp("tiles"))
+
+
+@pytest.fixture
+def bench(tiles, tmp_path):
+    return tools.Bench(tiles, tmp_path / "runs")

@@ -1,0 +1,154 @@
+"""What every registered method must do."""
+
+import pytest
+import torch
+
+from protocols import building, checkpoints
+from protocols.evaluate import evaluate
+from protocols.hardware import Hardware
+from protocols.lessons import lessons_for
+from protocols.train import Trainer
+from registry import METHODS, UserError
+from registry.method import Target
+from registry.metrics import score
+from tests.tools import DEVICE, OURS, build, episodes_of, random_batch, small, without_dropout
+
+TRAINED = [name for name in OURS if METHODS.get(name).recipes("isaid", 1)]
+ZERO_BY_DESIGN = {"apm": "groups.0.predict"}  # a softmax over the one cell of a 1×1 window
+
+
+@pytest.mark.parametrize("shots", [1, 2, 5])
+@pytest.mark.parametrize("name", OURS)
+@torch.no_grad()
+def test_scores_depend_on_every_shot_and_not_on_the_batch(name, shots):
+    method, (batch, _) = build(name, shots), random_batch(3, shots)
+    together = method.segment(episodes_of(method, *batch)).scores
+    assert together.shape[:2] == (3, 2)
+    alone = method.segment(episodes_of(method, *(part[1:2] for part in batch), seeds=[1])).scores
+    torch.testing.assert_close(alone, together[1:2], atol=2e-4 * float(together.abs().max()), rtol=0)
+    queries, supports, masks, unlabelled = batch
+    masks = torch.cat([masks[:, :-1], 1 - masks[:, -1:]], dim=1)
+    assert not torch.equal(method.segment(episodes_of(method, queries, supports, masks, unlabelled)).scores, together)
+
+
+@pytest.mark.parametrize("name", OURS)
+@torch.no_grad()
+def test_a_tiny_support_object_counts_and_a_whole_image_is_finite(name):
+    method, ((queries, supports, _, unlabelled), _) = build(name), random_batch(1)
+    scores = []
+    for place in ((21, 43), (50, 5), (slice(None), slice(None))):
+        masks = torch.zeros(1, 1, 64, 64, dtype=torch.uint8)
+        masks[(0, 0, *place)] = 1
+        scores.append(method.segment(episodes_of(method, queries, supports, masks, unlabelled)).scores)
+    assert torch.stack(scores).isfinite().all()
+    assert not torch.equal(scores[0], scores[1])
+
+
+def fit(method, batch, truth, steps):
+    """Yields after each backward pass."""
+    optimiser = torch.optim.Adam([each for each in method.train().parameters() if each.requires_grad], 2e-3)
+    for _ in range(steps):
+        optimiser.zero_grad()
+        sum(method.losses(method.segment(episodes_of(method, *batch)), Target(truth)).values()).backward()
+        yield
+        optimiser.step()
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_every_trainable_parameter_gets_a_gradient_within_a_few_steps(name):
+    method = build(name, 2, awake=False)
+    waiting = {key: each for key, each in method.named_parameters() if each.requires_grad}
+    for _ in fit(method, *random_batch(2, 2), steps=4):
+        assert all(each.grad.isfinite().all() for each in waiting.values())
+        waiting = {key: each for key, each in waiting.items() if not each.grad.any()}
+    assert [key for key in waiting if ZERO_BY_DESIGN.get(name, "\0") not in key] == []
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_episodes_can_be_overfitted(name):
+    """At 160², since methods that resize probabilities cannot place an edge inside a cell of 8 pixels."""
+    method, (batch, truth) = build(name, awake=False, size=160), random_batch(2, side=160)
+    for _ in fit(without_dropout(method), batch, truth, steps=40):
+        pass
+    scores = method.frame.restore(method.eval().segment(episodes_of(method, *batch)).scores, (160, 160))
+    found = scores.argmax(dim=1) == 1
+    assert (found & (truth == 1)).sum() / (found | (truth == 1)).sum() > 0.8
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_a_checkpoint_gives_its_runs_counts(name, bench):
+    (trained,) = bench.run(name, protocol="isaid-2shot")
+    unset = dict.fromkeys([*small(name), "train.steps", "train.batch"], ...)
+    (loaded,) = bench.run(name, unset, "isaid-2shot", checkpoint=str(bench.checkpoints()[-1]))
+    assert (loaded.counts, loaded.model.weights_hash) == (trained.counts, trained.model.weights_hash)
+    assert (loaded.model.origin, loaded.model.settings) == ("checkpoint", trained.model.settings)
+
+
+@pytest.mark.parametrize("recipe", ["quick", "paper"])
+@pytest.mark.parametrize("name", TRAINED)
+def test_four_steps_equal_two_a_crash_and_two_more(name, recipe, bench, monkeypatch):
+    settings, options = {"train.steps": 4}, {"recipe": recipe, "device": "cpu", "episodes": 2}
+    monkeypatch.setattr("protocols.execute._rehearse", lambda *_: None)
+    bench.run(name, settings, out=bench.out / "whole", **options)
+    whole = [file.read_bytes() for file in sorted(bench.out.glob("whole/**/weights.safetensors"))]
+
+    learn, taken = Trainer.learn, []
+
+    def crashing(trainer, *arguments):
+        taken.append(trainer.step)
+        if taken[-2:] == [1, 2]:
+            raise SystemExit
+        return learn(trainer, *arguments)
+
+    monkeypatch.setattr("protocols.train.SNAPSHOT_SECONDS", 0)
+    monkeypatch.setattr(Trainer, "learn", crashing)
+    for _ in whole:
+        with pytest.raises(SystemExit):
+            bench.run(name, settings, **options)
+    bench.run(name, settings, **options)
+    assert taken == [0, 1, 2, 2, 3] * len(whole)
+    assert [file.read_bytes() for file in bench.checkpoints()] == whole
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_batching_caching_workers_and_order_do_not_move_the_score(name, bench):
+    job = bench.job(name, protocol="isaid-2shot", episodes=30)
+    method, episodes = build(name, 2).to(DEVICE), job.lists[0].episodes
+
+    def counts(groups, *hardware):
+        batches = (
+            batch for group in groups for batch in evaluate(method, job.fold, group, Hardware(DEVICE, *hardware))
+        )
+        return dict(sorted(item for batch in batches for item in batch.items()))
+
+    plain = counts([[episode] for episode in reversed(episodes)], 1, 0, 0)
+    for hardware in ((1, 0, 2**30), (3, 2, 2**30), (7, 1, 0), (7, 2, 60_000)):
+        found = counts([episodes], *hardware)
+        assert found.keys() == plain.keys()
+        assert score(list(found.values())).miou == pytest.approx(score(list(plain.values())).miou, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "recipe"), [("isaid", "quick"), *((b, "paper") for b in ("isaid", "pascal", "coco"))]
+)
+@pytest.mark.parametrize("name", TRAINED)
+def test_every_recipe_builds_and_takes_a_step(name, dataset, recipe, bench, monkeypatch):
+    method = METHODS.get(name)
+    shipped = method.recipes(dataset, 1)
+    assert shipped.keys() == {"paper", "quick"}
+    monkeypatch.setattr(method, "recipes", lambda *_: {dataset + recipe: shipped[recipe]})
+    job = bench.job(name, {"backbone": ..., "depth": ..., "size": 48, "train.crop": 48}, recipe=dataset + recipe)
+    for plan in job.plan.stages:
+        network = building.blank(job, plan).to(DEVICE)
+        last = [each for each in network.parameters() if each.requires_grad][-1]
+        before, lessons = last.clone(), lessons_for(network, job.fold, plan.stage, 0, Hardware(DEVICE))
+        items = list(lessons.items(range(2)))
+        terms = Trainer(lessons).learn(items, {key: lessons.load(key) for key in lessons.needs(items)})
+        assert 0 < sum(terms.values()) < 100
+        assert not torch.equal(last, before)
+
+
+def test_loading_is_strict(tmp_path):
+    method = build("baseline")
+    with pytest.raises(UserError, match=r"lacks upsampler\.layers\.6\.bias \(and 1 more\)"):
+        checkpoints.load_strictly(method, dict(list(method.state_dict().items())[:-1]) | {"x": torch.ones(1)}, tmp_path)

@@ -1,0 +1,100 @@
+"""Methods from outside the project, and what happens when a method's code is edited."""
+
+import csv
+import shutil
+
+import pytest
+
+from registry import METHODS, UserError
+from registry.catalogue import Catalogue
+from registry.fingerprint import fingerprint
+from tests.tools import ROOT, python
+
+EXAMPLE = ROOT / "examples" / "nearest.py"
+
+
+def test_the_example_is_short_and_learns(bench):
+    assert len(EXAMPLE.read_text().splitlines()) < 60
+    (untrained,), (trained,) = (bench.run(EXAMPLE, {"train.steps": steps}) for steps in (0, 5))
+    assert trained.model.weights_hash != untrained.model.weights_hash
+    assert trained.scores.miou > 50  # calling everything the target scores about 40 on these tiles
+
+
+def test_an_installed_package_announces_its_method(bench, tmp_path):
+    shutil.copy(EXAMPLE, tmp_path / "their_package.py")
+    (info := tmp_path / "theirs-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: theirs\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[fssbench.methods]\nnearest = their_package\n")
+    path = f"{tmp_path}:{ROOT}"
+    assert "Plug-in from their_package" in python("-m", "protocols.run", "--list", PYTHONPATH=path).stdout
+    argv = [word.replace(str(EXAMPLE), "nearest") for word in bench.argv(str(EXAMPLE))]
+    assert "nearest" in python("-m", "protocols.run", *argv, PYTHONPATH=path).stdout
+    assert len(bench.results()) == 1
+
+
+def test_an_edit_never_returns_the_old_score_and_never_loses_weights(bench, tmp_path):
+    plugin, helper = tmp_path / "mine.py", tmp_path / "helper.py"
+    source = EXAMPLE.read_text().replace("self.settings.temperature *", "helper.SIGN *")
+    plugin.write_text(source.replace("import torch\n", "import torch\nimport helper\n"))
+    helper.write_text("SIGN = 20\n")
+
+    def command(*extra):
+        argv = [word.replace(str(EXAMPLE), str(plugin)) for word in bench.argv(str(EXAMPLE), *extra)]
+        return python("-B", "-m", "protocols.run", *argv)
+
+    first = command()
+    (weights,) = bench.checkpoints()
+    kept = weights.read_bytes()
+    helper.write_text('"""A docstring."""\nSIGN = (20)  # and a comment\n')
+    assert command().stdout == first.stdout
+
+    helper.write_text("SIGN = -20\n")
+    for stopped in (command(), command("--checkpoint", weights)):
+        assert (stopped.returncode, stopped.stdout) == (1, "")
+        assert "--changed-code reuse" in stopped.stderr
+    assert "earlier version" in command("--changed-code", "reuse").stdout
+    assert bench.checkpoints() == [weights]
+    retrained = command("--changed-code", "retrain")
+    assert (len(bench.checkpoints()), weights.read_bytes()) == (2, kept)
+    assert command().stdout == retrained.stdout != first.stdout
+    rows = list(csv.DictReader((bench.out / "tables/isaid.csv").read_text().splitlines()))
+    assert len({row["Method"] for row in rows}) == 3
+
+
+def test_code_that_changed_after_its_import_is_not_scored(bench, tmp_path):
+    (plugin := tmp_path / "late.py").write_text(EXAMPLE.read_text().replace('"nearest"', '"late"'))
+    bench.run(plugin)
+    plugin.write_text(plugin.read_text().replace("20.0", "30.0"))
+    with pytest.raises(UserError, match="Start Python again"):
+        bench.run(plugin)
+
+
+def test_a_methods_code_is_what_it_imports_from_the_methods():
+    files = {file.removeprefix(f"{ROOT}/") for file in fingerprint(METHODS.get("agmtr")).sources}
+    assert {"methods/agmtr/model.py", "methods/agmtr/attention.py", "methods/layers/linear.py"} <= files
+    assert all(file.startswith(("methods/agmtr/", "methods/layers/")) for file in files)
+    assert "methods/layers/cnn.py" not in files
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ('@METHODS.register("agmtr")\nclass Mine: ...', r"'agmtr' is registered in .*model\.py and in .*mine\.py"),
+        ("class Mine: ...", "registers no method"),
+        ('@METHODS.register("mine")\nclass Mine(: ...', r"mine\.py, line 2"),
+        ('import absent\n@METHODS.register("mine")\nclass Mine: ...', "No module named 'absent'"),
+    ],
+)
+def test_a_faulty_file_is_explained(source, message, tmp_path):
+    (tmp_path / "mine.py").write_text(source)
+    catalogue = Catalogue("method", "methods")
+    with pytest.raises(UserError, match=message):
+        catalogue.get(*catalogue.add_file(tmp_path / "mine.py"))
+
+
+def test_listing_shows_what_importing_registers():
+    listing = python("-m", "protocols.run", "--list").stdout.split()
+    assert {"agmtr", "apm", "bam", "baseline", "fptrans", "pfenet", "proto", "protoformer", "isaid-<K>shot"} <= {
+        *listing
+    }
+    assert METHODS.get("bam") is METHODS.mmengine.get("bam")

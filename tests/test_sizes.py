@@ -1,0 +1,57 @@
+"""Parameter counts and learning rates, against those of the authors' code."""
+
+import pytest
+import torch
+
+from methods.layers.cnn import RESNET_101, VGG_16
+from registry import METHODS
+from registry.network import Task
+
+VIT_B = {"backbone": "vit_base_patch16_384.augreg_in1k"}
+
+
+@pytest.mark.parametrize(
+    ("name", "dataset", "shots", "settings", "learnable", "total"),
+    [
+        ("pfenet", "pascal", 1, {}, 10_817_034, 34_448_842),
+        ("pfenet", "pascal", 5, {"backbone": RESNET_101}, 10_817_034, 53_440_970),
+        ("pfenet", "coco", 1, {}, 10_423_818, 25_146_954),
+        ("bam", "pascal", 1, {}, 4_917_254, 51_631_062),
+        ("bam", "pascal", 5, {}, 4_917_254 + 27, 51_631_062 + 27),
+        ("bam", "coco", 1, {}, 4_917_254, 51_654_147),
+        ("bam", "pascal", 1, {"backbone": VGG_16}, 4_524_038, 24_238_166),
+        ("fptrans", "pascal", 1, VIT_B, 73_649_664, 145_813_248),
+        ("fptrans", "pascal", 1, {}, 80_739_072, 159_992_064),
+        ("fptrans", "coco", 1, {}, 90_315_264, 176_656_128),
+        ("fptrans", "pascal", 1, {"backbone": "deit_small_distilled_patch16_224"}, 21_036_672, 41_198_976),
+        ("fptrans", "pascal", 1, {"backbone": "deit_tiny_distilled_patch16_224"}, 5_783_616, 10_998_720),
+        ("protoformer", "pascal", 1, {}, 640_656, 640_656 + 23_631_808),
+        ("apm", "pascal", 1, {}, 910_350, 910_350 + 23_631_808),  # our reading; the paper says 1.1 M
+    ],
+)
+def test_parameter_counts(name, dataset, shots, settings, learnable, total):
+    method = METHODS.get(name)
+    values = method.Settings.parse({**method.recipes(dataset, shots)["paper"].settings, **settings})
+    with torch.device("meta"):
+        parameters = list(method(values, Task(shots, {"pascal": 15, "coco": 60}[dataset])).parameters())
+    assert sum(each.numel() for each in parameters if each.requires_grad) == learnable
+    assert sum(each.numel() for each in parameters) == total
+
+
+@pytest.mark.parametrize(
+    ("name", "dataset", "shots", "stages"),
+    [
+        ("agmtr", "isaid", 1, [(2e-3, 8, 40)]),
+        ("agmtr", "pascal", 1, [(2e-3, 8, 30)]),
+        ("pfenet", "pascal", 1, [(0.025, 4, 200)]),
+        ("pfenet", "coco", 1, [(0.2, 32, 50)]),
+        ("bam", "pascal", 1, [(2.5e-3, 12, 100), (0.05, 8, 200)]),
+        ("bam", "coco", 1, [(2.5e-3, 12, 20), (0.05, 8, 50)]),
+        ("fptrans", "isaid", 1, [(2e-3, 8, 40)]),
+        ("fptrans", "coco", 5, [(1e-3, 8, 30)]),
+        ("apm", "pascal", 5, [(2.5e-3, 12, 100), (1e-3, 15, 50)]),
+    ],
+)
+def test_paper_recipes_have_the_applied_rate_batch_and_epochs(name, dataset, shots, stages):
+    recipe = METHODS.get(name).recipes(dataset, shots)["paper"]
+    assert [(stage.lr, stage.batch, stage.epochs) for stage in recipe.stages.values()] == stages
