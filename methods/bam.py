@@ -7,9 +7,9 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from methods.layers.cnn import PLAIN_RESNET_50, CNNSettings, import_backbone, to_maps
-from methods.layers.convs import classifier, concatenate, conv, conv_relu, double_conv
-from methods.layers.guided import QUICK, WIDTH, PriorGuided, paper_settings, paper_stage
+from methods.layers.cnn import import_backbone, to_maps
+from methods.layers.convs import PriorMerge, classifier, concatenate, conv, conv_relu, double_conv, favour_prior
+from methods.layers.guided import QUICK, QUICK_SETTINGS, WIDTH, GuidedSettings, PriorGuided, paper_settings, paper_stage
 from methods.layers.losses import cross_entropy
 from methods.layers.pretrained import renamed
 from methods.layers.prior import prior_mask
@@ -67,13 +67,14 @@ class BAM(PriorGuided):
     """BAM (Lang et al., CVPR 2022): a meta learner, corrected by a PSPNet that knows the base classes."""
 
     title = "BAM"
-    Settings = CNNSettings
+    Settings = GuidedSettings
     parts = {"base": PSPNet}  # noqa: RUF012
 
-    def __init__(self, settings: CNNSettings, task: Task) -> None:
+    def __init__(self, settings: GuidedSettings, task: Task) -> None:
         super().__init__(settings, task, fixed_statistics=True)
         self.base_head = PyramidHead(self.encoder.widths[2], task.base_classes).requires_grad_(False)
-        self.init_merge = conv_relu(2 * WIDTH + 1, WIDTH)
+        self.init_merge = PriorMerge(2 * WIDTH + 1, WIDTH)
+        favour_prior(self, settings.prior_gain)
         self.aspp = ASPP()
         self.res1_meta = conv_relu(5 * WIDTH, WIDTH)
         self.res2_meta = double_conv(WIDTH)
@@ -88,10 +89,9 @@ class BAM(PriorGuided):
     @classmethod
     def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
         base = base_stages(benchmark)
-        quick = {"backbone": PLAIN_RESNET_50, "target_weight": 3.0}
         return {
             "paper": Recipe(paper_settings(benchmark), {"base": base["paper"], "episodic": paper_stage(benchmark)}),
-            "quick": Recipe(quick, {"base": base["quick"], "episodic": QUICK}),
+            "quick": Recipe(QUICK_SETTINGS, {"base": base["quick"], "episodic": QUICK}),
         }
 
     def adopt(self, name: str, part: PSPNet) -> None:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from methods.layers.cnn import PLAIN_RESNET_50, VGG_16, CNNSettings, import_backbone, to_maps
-from methods.layers.convs import classifier
+from methods.layers.cnn import VGG_16, import_backbone, to_maps
+from methods.layers.convs import classifier, favour_prior
 from methods.layers.enrichment import PASCAL_SCALES, Enrichment, Scales
-from methods.layers.guided import QUICK, WIDTH, PriorGuided, paper_settings, paper_stage
+from methods.layers.guided import QUICK, QUICK_SETTINGS, WIDTH, GuidedSettings, PriorGuided, paper_settings, paper_stage
 from methods.layers.losses import cross_entropy
 from methods.layers.prior import prior_mask
 from registry import METHODS
@@ -18,7 +18,7 @@ from registry.network import Task
 from registry.recipes import Recipe
 
 
-class PFENetSettings(CNNSettings):
+class PFENetSettings(GuidedSettings):
     """PFENet's settings.
 
     Attributes:
@@ -42,6 +42,7 @@ class PFENet(PriorGuided):
         self.enrichment = Enrichment(2 * WIDTH + 1, WIDTH, settings.scales, norm=False)
         self.inner_cls = nn.ModuleList(classifier(WIDTH, WIDTH) for _ in range(4))
         self.cls = classifier(WIDTH, WIDTH)
+        favour_prior(self, settings.prior_gain)
 
     @classmethod
     def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
@@ -50,8 +51,8 @@ class PFENet(PriorGuided):
             settings, stage = settings | {"scales": PASCAL_SCALES}, stage.changed({"batch": 4, "lr": 0.025})
         elif benchmark == "coco":  # four GPUs, each with its own batch statistics
             settings, stage = settings | {"backbone": VGG_16}, stage.changed({"batch": 32, "micro_batch": 8, "lr": 0.2})
-        quick = {"backbone": PLAIN_RESNET_50, "batch_statistics": False, "target_weight": 3.0}
-        return {"paper": Recipe(settings, {"episodic": stage}), "quick": Recipe(quick, {"episodic": QUICK})}
+        quick = Recipe(QUICK_SETTINGS | {"batch_statistics": False}, {"episodic": QUICK.changed({"steps": 550})})
+        return {"paper": Recipe(settings, {"episodic": stage}), "quick": quick}
 
     def segment(self, episodes: Episodes) -> Prediction:
         query, supports = episodes.query, episodes.supports

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from methods.layers.cnn import PLAIN_RESNET_50
+from methods.layers.convs import favour_prior
 from methods.layers.enrichment import Enrichment
 from methods.layers.losses import dice
-from methods.layers.narrow import QUICK, WIDTH, FeedForward, Narrow, NarrowSettings, dot, paper_settings
+from methods.layers.narrow import QUICK, QUICK_SETTINGS, WIDTH, FeedForward, Narrow, NarrowSettings, dot, paper_settings
 from registry import METHODS
 from registry.method import Episodes, Prediction, Target
 from registry.network import Task
@@ -59,6 +59,7 @@ class ProtoFormer(Narrow):
         super().__init__(settings, task, dilate_first_blocks=False)
         self.decoder = PrototypeDecoder()
         self.enrichment = Enrichment(2 * WIDTH + 1, WIDTH, settings.scales, norm=True)
+        favour_prior(self, settings.prior_gain)
 
     @classmethod
     def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
@@ -67,7 +68,7 @@ class ProtoFormer(Narrow):
         )
         return {
             "paper": Recipe(paper_settings(benchmark), {"episodic": paper}),
-            "quick": Recipe({"backbone": PLAIN_RESNET_50}, {"episodic": QUICK}),
+            "quick": Recipe(QUICK_SETTINGS, {"episodic": QUICK}),
         }
 
     def segment(self, episodes: Episodes) -> Prediction:

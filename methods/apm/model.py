@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from methods.apm.dcam import Aggregation, AggregationKind
 from methods.apm.dcm import DistributionBranch, distillation
 from methods.apm.tem import AttentionKind, FeedForwardKind, TargetEnhancement
-from methods.layers.cnn import PLAIN_RESNET_50
+from methods.layers.convs import favour_prior
 from methods.layers.enrichment import Enrichment
 from methods.layers.losses import cross_entropy, dice
 from methods.layers.matching import resize
-from methods.layers.narrow import QUICK, WIDTH, Narrow, NarrowSettings, dot, paper_settings
+from methods.layers.narrow import QUICK, QUICK_SETTINGS, WIDTH, Narrow, NarrowSettings, dot, paper_settings
 from methods.layers.pspnet import PSPNet, base_stages
 from registry import METHODS
 from registry.method import Episodes, Prediction, Target
@@ -74,6 +74,7 @@ class APM(Narrow):
         self.distribution = None
         if settings.dcm and settings.dcm_branches != "similarity":
             self.distribution = DistributionBranch(settings.scales)
+        favour_prior(self, settings.prior_gain)
 
     @classmethod
     def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
@@ -82,7 +83,7 @@ class APM(Narrow):
         paper = Stage(epochs=epochs, batch=batch, optimiser="adam", lr=1e-3, schedule="constant")
         return {
             "paper": Recipe(paper_settings(benchmark), {"base": base["paper"], "episodic": paper}),
-            "quick": Recipe({"backbone": PLAIN_RESNET_50}, {"base": base["quick"], "episodic": QUICK}),
+            "quick": Recipe(QUICK_SETTINGS, {"base": base["quick"], "episodic": QUICK}),
         }
 
     def adopt(self, name: str, part: PSPNet) -> None:

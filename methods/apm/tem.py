@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from methods.layers.cnn import to_maps, to_rows
-from methods.layers.convs import concatenate, conv, conv_relu
+from methods.layers.convs import PriorMerge, concatenate, conv
 from methods.layers.narrow import WIDTH
 
 KERNELS = (1, 3, 5, 7)
@@ -100,7 +100,7 @@ class TargetEnhancement(nn.Module):
 
     def __init__(self, *, enabled: bool, attention: AttentionKind, feed_forward: FeedForwardKind) -> None:
         super().__init__()
-        self.merge = conv_relu(2 * WIDTH + 1, WIDTH, norm=True)
+        self.merge = PriorMerge(2 * WIDTH + 1, WIDTH, norm=True)
         self.branches = nn.ModuleList()
         if enabled:
             attend = SelfAttention() if attention == "self" else Modulation(adaptive=attention == "local")

@@ -26,11 +26,12 @@ class CNNSettings(NetworkSettings):
     """Settings of a method on a ResNet or a VGG.
 
     Attributes:
-        target_weight: How much more a target pixel weighs in the cross-entropy. The papers have 1.
+        prior_gain: The factor on the initial weights that read the prior mask. It is one channel among hundreds, which
+            a short training is slow to find. The papers have 1.
     """
 
     backbone: str = RESNET_50
-    target_weight: PositiveFloat = 1.0
+    prior_gain: PositiveFloat = 1.0
 
 
 def to_rows(maps: Tensor) -> Tensor:

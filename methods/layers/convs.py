@@ -16,6 +16,20 @@ def conv_relu(inputs: int, outputs: int, kernel: int = 1, *, norm: bool = False)
     return nn.Sequential(conv(inputs, outputs, kernel), *([nn.BatchNorm2d(outputs)] if norm else []), nn.ReLU())
 
 
+class PriorMerge(nn.Sequential):
+    """A 1×1 `conv_relu` whose last input channel is the prior mask."""
+
+    def __init__(self, inputs: int, outputs: int, *, norm: bool = False) -> None:
+        super().__init__(*conv_relu(inputs, outputs, norm=norm))
+
+
+def favour_prior(network: nn.Module, gain: float) -> None:
+    """Scales the weights with which each of the network's merges reads the prior mask."""
+    for module in network.modules():
+        if isinstance(module, PriorMerge):
+            module.get_parameter("0.weight").data[:, -1] *= gain
+
+
 def reduction(inputs: int, outputs: int, *, norm: bool = False) -> nn.Sequential:
     """Narrows mid-level features, with heavy channel dropout."""
     return nn.Sequential(*conv_relu(inputs, outputs, norm=norm), nn.Dropout2d(0.5))

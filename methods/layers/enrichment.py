@@ -6,7 +6,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from methods.layers.convs import concatenate, conv, conv_relu, double_conv
+from methods.layers.convs import PriorMerge, concatenate, conv, conv_relu, double_conv
 from methods.layers.matching import resize
 
 Side = Annotated[int, Field(ge=1, le=256)]
@@ -18,7 +18,7 @@ class Enrichment(nn.Module):
     """Merges its input at four scales, from fine to coarse.
 
     Args:
-        inputs: The channels of `forward`'s arguments together.
+        inputs: The channels of `forward`'s arguments together, of which the prior mask is the last.
         width: The channels of its output.
         scales: The sides of the four grids; by default 1, ½, ¼ and ⅛ of the input's.
         norm: ProtoFormer's form: batch norm before each ReLU, and a plain last block in place of a residual one.
@@ -27,7 +27,7 @@ class Enrichment(nn.Module):
     def __init__(self, inputs: int, width: int, scales: Scales | None, *, norm: bool) -> None:
         super().__init__()
         self.scales, self.residual = scales, not norm
-        self.init_merge = nn.ModuleList(conv_relu(inputs, width, norm=norm) for _ in range(4))
+        self.init_merge = nn.ModuleList(PriorMerge(inputs, width, norm=norm) for _ in range(4))
         self.alpha_conv = nn.ModuleList(conv_relu(2 * width, width, norm=norm) for _ in range(3))
         self.beta_conv = nn.ModuleList(double_conv(width, norm=norm) for _ in range(4))
         self.res1 = conv(4 * width, width) if norm else conv_relu(4 * width, width)

@@ -1,8 +1,9 @@
 """The first steps of PFENet, which BAM keeps."""
 
+from pydantic import PositiveFloat
 from torch import Tensor
 
-from methods.layers.cnn import CNN, CNNSettings, to_maps, to_rows
+from methods.layers.cnn import CNN, PLAIN_RESNET_50, CNNSettings, to_maps, to_rows
 from methods.layers.convs import concatenate, reduction
 from methods.layers.prior import prototype, soft_mask, target_cells
 from registry.frame import Frame
@@ -12,7 +13,18 @@ from registry.recipes import Stage
 
 WIDTH = 256
 
-QUICK = Stage(steps=300, batch=4, lr=3e-4, warmup=0.05, clip=1.0, augment="flips")
+QUICK_SETTINGS = {"backbone": PLAIN_RESNET_50, "target_weight": 6.0, "prior_gain": 30.0}
+QUICK = Stage(steps=400, batch=4, lr=3e-4, warmup=0.05, clip=1.0, augment="flips")
+
+
+class GuidedSettings(CNNSettings):
+    """What PFENet and BAM share.
+
+    Attributes:
+        target_weight: How much more a target pixel weighs in the cross-entropies. The papers have 1.
+    """
+
+    target_weight: PositiveFloat = 1.0
 
 
 def paper_stage(benchmark: str) -> Stage:
@@ -38,7 +50,7 @@ def paper_settings(benchmark: str) -> dict[str, object]:
 class PriorGuided(Method):
     """A frozen CNN, a prototype of mid-level features, and high-level features for the prior mask."""
 
-    def __init__(self, settings: CNNSettings, task: Task, *, fixed_statistics: bool) -> None:
+    def __init__(self, settings: GuidedSettings, task: Task, *, fixed_statistics: bool) -> None:
         super().__init__(settings, task)
         self.encoder = CNN(settings).freeze(statistics=fixed_statistics)
         self.frozen_encode = fixed_statistics

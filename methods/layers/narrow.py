@@ -5,29 +5,29 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from methods.layers.cnn import CNN, RESNET_50, to_maps, to_rows
+from methods.layers.cnn import CNN, PLAIN_RESNET_50, CNNSettings, to_maps, to_rows
 from methods.layers.convs import concatenate, reduction
 from methods.layers.enrichment import PASCAL_SCALES, Scales
 from methods.layers.matching import resize
 from methods.layers.prior import prior_mask, prototype, soft_mask, target_cells
 from registry.frame import Frame
 from registry.method import Episodes, Features, Method
-from registry.network import NetworkSettings, Task
+from registry.network import Task
 from registry.recipes import Stage
 
 WIDTH = 64
 
-QUICK = Stage(steps=300, batch=4, lr=1e-3, warmup=0.05, clip=1.0, augment="flips")
+QUICK_SETTINGS = {"backbone": PLAIN_RESNET_50, "prior_gain": 15.0}
+QUICK = Stage(steps=400, batch=4, lr=3e-4, warmup=0.05, clip=1.0, augment="flips")
 
 
-class NarrowSettings(NetworkSettings):
+class NarrowSettings(CNNSettings):
     """What ProtoFormer and APM share.
 
     Attributes:
         scales: The sides of the four enrichment grids; by default 1, ½, ¼ and ⅛ of the features'.
     """
 
-    backbone: str = RESNET_50
     scales: Scales | None = None
 
 
