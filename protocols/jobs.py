@@ -130,7 +130,7 @@ class Job:
     def _slot(self, plan: StagePlan, stages: dict[str, Any], previous: str) -> Slot:
         fold, protocol = self.fold, self.fold.protocol
         seen = [protocol.train.hash, fold.base, fold.novel, fold.tested]
-        recipe = [plan.network, identifying(plan.settings), plan.stage.plain(), self.train_seed, previous]
+        recipe = [plan.network, identifying(plan.settings), plan.stage.essence(), self.train_seed, previous]
         episodes: list[Any] = []
         if plan.episodic:
             rules = protocol.rules

@@ -13,6 +13,8 @@ from registry.records import Record
 class Stage(Record):
     """One run of the optimiser. Users change a field with `--set train.<field>=…`.
 
+    Checkpoints are identified by the fields that differ from these defaults, so a default must never change.
+
     Attributes:
         steps: The length in optimiser steps. Give this or `epochs`.
         epochs: The length in passes over the eligible training images.

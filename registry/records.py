@@ -47,6 +47,10 @@ class Record(BaseModel):
         """The fields as JSON values."""
         return self.model_dump(mode="json")
 
+    def essence(self) -> dict[str, Any]:
+        """The fields that are not at their default, for identities that must outlive the addition of a field."""
+        return self.model_dump(mode="json", exclude_defaults=True)
+
     def changes_from(self, other: Self) -> dict[str, Any]:
         """The fields that differ from `other`'s, as JSON values."""
         before = other.plain()

@@ -56,7 +56,7 @@ def tables_of(results: Iterable[Result]) -> list[Table]:
     groups = defaultdict(list)
     for result in sorted(results, key=lambda result: (result.provenance.created, result.identity)):
         facts = result.protocol
-        groups[digest([facts.benchmark, facts.data_hash, facts.rules, facts.validation])].append(result)
+        groups[digest([facts.benchmark, facts.data_hash, facts.changes, facts.validation])].append(result)
     tables: dict[str, Table] = {}
     for key, group in groups.items():
         facts = group[0].protocol

@@ -46,7 +46,8 @@ class Row:
     def mean(self, shots: int, metric: str = "miou") -> float | None:
         """The mean over folds, unless one is missing."""
         scores = [self.fold_score(shots, fold, metric) for fold in range(self.results[0].protocol.folds)]
-        return None if None in scores else fmean(filter(lambda score: score is not None, scores))  # type: ignore[arg-type]
+        known = [score for score in scores if score is not None]
+        return fmean(known) if len(known) == len(scores) else None
 
     def notes(self) -> list[str]:
         """What a reader must know before comparing this row with another."""
@@ -68,14 +69,14 @@ def rows_of(results: Iterable[Result]) -> list[Row]:
     variants = defaultdict(list)
     for result in sorted(results, key=lambda result: (result.provenance.created, result.identity), reverse=True):
         variants[variant(result)].append(result)
-    rows = [Row(tuple(run)) for group in variants.values() for run in _by_weights(group)]
+    rows = [Row(tuple(run)) for group in variants.values() for run in _consistent(group)]
     labelled = [Row(row.results, _label(row, rows)) for row in rows]
     return sorted(labelled, key=lambda row: (row.backbone, row.label))
 
 
 def variant(result: Result) -> str:
     """A digest that results share if they differ only in their shots, folds, seeds and the weights that follow."""
-    model = result.model.model_dump(exclude={"title", "train_seed", "weights_hash"})
+    model = result.model.model_dump(exclude={"title", "train_seed", "weights_hash", "stages"})  # stages may follow K
     return digest([model, result.provenance.precision, len(result.counts)])
 
 
@@ -90,17 +91,24 @@ def spell(settings: Mapping[str, Any]) -> list[str]:
     return [f"{key}={text(value)}" for key, value in sorted(settings.items())]
 
 
-def _by_weights(results: Sequence[Result]) -> list[list[Result]]:
-    """Parts results, newest first, that fill the same cell with other weights, as after a checkpoint was replaced."""
-    runs: list[tuple[dict[Any, str], dict[Any, Result]]] = []
+def _consistent(results: Sequence[Result]) -> list[list[Result]]:
+    """Parts results, newest first, that cannot be one model, as after a checkpoint was replaced."""
+    groups: list[tuple[dict[Any, Any], list[Result]]] = []
     for result in results:
-        cell = result.protocol.shots, result.protocol.fold, result.model.train_seed
-        place, own = (cell, result.protocol.seed), result.model.weights_hash
-        fitting = next((run for run in runs if run[0].get(cell, own) == own and place not in run[1]), None)
-        if fitting is None:
-            runs.append(fitting := ({}, {}))
-        fitting[0][cell], fitting[1][place] = own, result
-    return [list(members.values()) for _, members in runs]
+        shots, fold, model = result.protocol.shots, result.protocol.fold, result.model
+        claims = {
+            (shots,): model.stages,
+            (shots, fold, model.train_seed): model.weights_hash,
+            (shots, fold, model.train_seed, result.protocol.seed): result.identity,
+        }
+        for known, members in groups:
+            if all(known.get(key, value) == value for key, value in claims.items()):
+                known.update(claims)
+                members.append(result)
+                break
+        else:
+            groups.append((claims, [result]))
+    return [members for _, members in groups]
 
 
 def _plain_label(row: Row) -> list[str]:

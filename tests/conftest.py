@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 import torch
@@ -32,3 +33,19 @@ def tiles(tmp_path_factory):
 @pytest.fixture
 def bench(tiles, tmp_path):
     return tools.Bench(tiles, tmp_path / "runs")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--method", choices=[*tools.OURS, "none"], help="run only that method's tests, or those of none")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test is a method's if it is in test_<method>.py or has the method's name in its parameters."""
+
+    def owner(item):
+        words = {item.path.stem.removeprefix("test_"), *re.split(r"\W", item.name)}
+        return next((name for name in tools.OURS if name in words), "none")
+
+    if wanted := config.getoption("--method"):
+        config.hook.pytest_deselected(items=[item for item in items if owner(item) != wanted])
+        items[:] = [item for item in items if owner(item) == wanted]

@@ -1,0 +1,40 @@
+"""Files as each released format wrote them. They are never regenerated: a new format adds files beside them."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from protocols import checkpoints
+from protocols.checkpoints import Training
+from protocols.execute import Progress
+from protocols.train import Position
+from registry.episodes import EpisodeList
+from registry.metrics import score
+from registry.results import Result
+
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [(Result, "result"), (EpisodeList, "episodes"), (Progress, "progress"), (Position, "position")]
+)
+def test_format_1_opens_whole(kind, name):
+    file = STORED / f"{name}-1.json"
+    assert json.loads(kind.load(file).to_json()) == json.loads(file.read_text())
+
+
+def test_a_stored_result_still_follows_from_its_counts_and_episodes():
+    result = Result.load(STORED / "result-1.json")
+    again = score(result.counts)
+    assert (again.miou, again.fb_iou, *again.interval) == pytest.approx(
+        (result.scores.miou, result.scores.fb_iou, *result.scores.interval)
+    )
+    assert EpisodeList.load(STORED / "episodes-1.json").hash == result.protocol.episodes_hash
+
+
+def test_a_format_1_checkpoint_opens():
+    file = STORED / "weights-1.safetensors"
+    header = Training.from_json(checkpoints.read_header(file), origin=file)
+    assert (header.network, header.classes[0], header.shots) == ("agmtr", ("isaid", "ground track field"), 1)
+    assert checkpoints.read_tensors(file)["aad.beta"] == pytest.approx(0.4, abs=0.01)
