@@ -64,7 +64,7 @@ ALL_TERMS = {"final", "similarity", "distribution", "distillation"}
         ({"dcm_branches": "similarity"}, {"final"}),
         ({"dcm_branches": "distribution"}, {"distribution", "distillation"}),
     ],
-    ids=str,
+    ids=lambda value: str(value) if isinstance(value, dict) else "",
 )
 def test_each_variant_has_its_losses_and_no_unused_parameter(switch, terms):
     method = build("apm", **switch).train()
