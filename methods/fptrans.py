@@ -129,7 +129,7 @@ class FPTrans(Method):
         settings, stage = dict(paper.settings), paper.stages["episodic"]
         if benchmark in ("pascal", "coco"):
             batch = 4 if benchmark == "pascal" else 16 if shots == 1 else 8
-            stage = stage.changed({"epochs": 30, "batch": batch, "lr": 1e-3, "schedule": "constant"})
+            stage = stage.changed({"epochs": 30, "batch": batch, "micro_batch": 4, "lr": 1e-3, "schedule": "constant"})
         if benchmark == "coco":
             settings |= {"depth": 12, "pair_weight": 1e-4, "byte_weights": True}
         return {

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from methods.layers.convs import favour_prior
-from methods.layers.enrichment import Enrichment
+from methods.layers.enrichment import PASCAL_SCALES, Enrichment
 from methods.layers.losses import dice
 from methods.layers.narrow import QUICK, QUICK_SETTINGS, WIDTH, FeedForward, Narrow, NarrowSettings, dot, paper_settings
 from registry import METHODS
@@ -66,8 +66,9 @@ class ProtoFormer(Narrow):
         paper = Stage(
             epochs=30 if benchmark == "coco" else 60, batch=32, optimiser="adam", lr=1e-3, schedule="constant"
         )
+        scales = {"scales": PASCAL_SCALES} if benchmark in ("pascal", "coco") else {}  # on any backbone's grid
         return {
-            "paper": Recipe(paper_settings(benchmark), {"episodic": paper}),
+            "paper": Recipe(paper_settings(benchmark) | scales, {"episodic": paper}),
             "quick": Recipe(QUICK_SETTINGS, {"episodic": QUICK}),
         }
 

@@ -37,14 +37,14 @@ class Augmentation:
         """How many different views an image has, where they are few enough to cache."""
         return {"none": 1, "flips": 8}.get(self.name)
 
-    def __call__(self, pixels: np.ndarray, labels: np.ndarray, draw: int, *, binary: bool) -> Pair:
-        """One view. If the labels are a `binary` mask, the view keeps some of its target."""
+    def __call__(self, pixels: np.ndarray, labels: np.ndarray, draw: int, *, keep_target: bool) -> Pair:
+        """One view. With `keep_target`, as for a support, it holds some of label 1, unaugmented if need be."""
         if self.name in ("fptrans", "pfenet"):
             view = self._published(pixels, labels, np.random.default_rng(draw))
-            if not binary or (view[1] == 1).any():
+            if not keep_target or (view[1] == 1).any():
                 return view
             draw = 0
-        labels = self.frame.mask(labels) if binary else self.frame.labels(labels)
+        labels = self.frame.mask(labels) if keep_target else self.frame.labels(labels)
         return _symmetry(self.frame.image(pixels), draw), _symmetry(labels, draw)
 
     def _published(self, pixels: np.ndarray, labels: np.ndarray, random: np.random.Generator) -> Pair:

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from protocols import checkpoints
-from protocols.jobs import Job, Slot
+from protocols.jobs import Job
 from protocols.plans import StagePlan
 from protocols.released import import_checkpoint
+from protocols.slots import Slot
 from registry import METHODS
+from registry.fingerprint import check_imported
 from registry.method import Method
 from registry.network import Network, Task
 
@@ -18,6 +20,7 @@ from registry.network import Network, Task
 def blank(job: Job, stage: StagePlan | None = None) -> Any:
     """The job's method, or the part that a stage trains, with seeded random weights."""
     cls, settings = METHODS.get(job.plan.method), job.plan.settings
+    check_imported(cls, job.plan.code)
     if stage is not None and not stage.episodic:
         cls, settings = cls.parts[stage.name], stage.settings
     base_classes = len(job.header.classes) if job.header else job.plan.base_classes or len(job.fold.base)

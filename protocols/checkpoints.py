@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from safetensors import SafetensorError, safe_open
 
@@ -16,7 +16,16 @@ if TYPE_CHECKING:
 HEADER_KEY = "fssbench"
 
 
-class Training(Stored):
+class Header(Stored):
+    """A record in the header of a file of tensors."""
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        """Reads what `save` stored in that file."""
+        return cls.from_json(read_header(path) or "", origin=path)
+
+
+class Training(Header):
     """How a checkpoint came to be. It holds no date, so the same training gives the same file.
 
     Attributes:
@@ -26,10 +35,12 @@ class Training(Stored):
         recipe: The recipe's name.
         stages: Every setting of each stage up to this one.
         changes: The settings and rules that differ from the recipe's and the benchmark's.
-        shots: K in training.
+        purpose: The protocol that it was trained for, and whether under `--validate`.
         classes: The (data set, class) pairs that it has seen labelled.
         data_hash: The digest of the training split.
+        images: How many images that has.
         seed: The training seed.
+        hardware: The device and the precision that finished it.
     """
 
     network: str
@@ -38,13 +49,15 @@ class Training(Stored):
     recipe: str
     stages: dict[str, dict[str, Any]]
     changes: dict[str, Any]
-    shots: int
+    purpose: str
     classes: tuple[tuple[str, str], ...]
     data_hash: str
+    images: int
     seed: int
+    hardware: str = ""
 
 
-def save(path: Path, tensors: Mapping[str, "Tensor"], header: Stored) -> None:
+def save(path: Path, tensors: Mapping[str, "Tensor"], header: Header) -> None:
     """Writes the tensors atomically."""
     from safetensors.torch import save as serialise
 

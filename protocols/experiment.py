@@ -6,10 +6,11 @@ from typing import Any
 
 from protocols.benchmark import Rules
 from protocols.console import say
-from protocols.jobs import Job, find_checkpoint
+from protocols.jobs import Job
 from protocols.options import Options
 from protocols.plans import Plan, make_plan
 from protocols.protocol import Protocol
+from protocols.supplied import check_checkpoint, find_checkpoint
 from registry import METHODS, UserError
 from registry.errors import nearest
 from registry.results import Result
@@ -60,15 +61,10 @@ def _jobs(methods: Sequence[str], name: str, options: Options) -> Iterator[Job]:
         ]
         _check_known(overrides, plans, report=fold is folds[0])
         for plan, (path, header) in zip(plans, found.values(), strict=True):
-            if path and not header and "{fold}" not in str(template) and len(folds) > 1:
-                raise UserError(
-                    f"{path} does not record the fold that it was trained for. Name that fold with --folds, "
-                    "or put {fold} in the path."
-                )
+            if path:
+                check_checkpoint(path, header, plan, fold, options)
             for seed in [header.seed] if header else _train_seeds(plan, options, imported=path is not None):
-                job = Job(plan, fold, seed, lists, options, path, header)
-                job.check_checkpoint()
-                yield job
+                yield Job(plan, fold, seed, lists, options, path, header)
 
 
 def _train_seeds(plan: Plan, options: Options, *, imported: bool) -> Sequence[int]:
@@ -86,5 +82,8 @@ def _check_known(overrides: dict[str, Any], plans: Sequence[Plan], *, report: bo
             group = "train" if key.startswith("train.") else ""
             choices = ", ".join(sorted(name for name in known if name.rpartition(".")[0] == group))
             raise UserError(f"Unknown setting '{key}'.{hint} Choose from: {choices}.")
-        if report and (others := [plan.method for plan in plans if key not in plan.known]):
+        others = [
+            plan.method for plan in plans if key not in plan.known or (key.startswith("train.") and not plan.recipe)
+        ]
+        if report and others:
             say(f"{key} does not apply to {', '.join(others)}.")

@@ -92,7 +92,7 @@ class Loader:
         """Reads an image, and its labels only if the use has a class."""
         pixels = self.split.image(use.name)
         mask = self.split.mask(use.name, use.class_id) if use.class_id else np.zeros(pixels.shape[:2], np.uint8)
-        pixels, mask = self.augmentation(pixels, mask, use.draw, binary=bool(use.class_id))
+        pixels, mask = self.augmentation(pixels, mask, use.draw, keep_target=use.role == "support")
         return Loaded(pixels, mask, self.method.inspect_unlabelled(pixels) if use.role == "unlabelled" else {})
 
 

@@ -14,7 +14,7 @@ from protocols.protocol import Protocol
 from registry import METHODS, UserError
 from registry.catalogue import ROOT
 from registry.errors import unknown
-from registry.fingerprint import fingerprint, unchanged
+from registry.fingerprint import check_imported, fingerprint, unchanged
 from registry.recipes import Recipe, Stage
 from registry.records import Record
 from registry.storage import Memo, digest, file_digest
@@ -29,6 +29,7 @@ class StagePlan(Record):
         episodic: Whether it trains the method on episodes, or else a part on multi-class labels.
         code: The digest of the network's code.
         settings: The network's settings.
+        distinct: Those that are not at their default. The code covers the rest, so adding one counts as an edit.
         stage: How it trains.
     """
 
@@ -37,6 +38,7 @@ class StagePlan(Record):
     episodic: bool
     code: str
     settings: dict[str, Any]
+    distinct: dict[str, Any]
     stage: Stage
 
 
@@ -89,9 +91,7 @@ def make_plan(
     if (kept := memo.get()) and unchanged(kept["sources"]):
         return Plan.model_validate(kept["plan"])
 
-    sources = fingerprint(METHODS.get(method)).sources
-    if not unchanged(sources):
-        raise UserError(f"The code of '{method}' has changed since Python imported it. Start Python again.")
+    sources = check_imported(METHODS.get(method)).sources
     plan = _resolve(method, protocol, recipe, overrides, checkpoint)
     if entry.file is not None:  # an installed plug-in can move to other files without changing these
         harness = {str(file): digest(file.read_bytes()) for file in [Path(__file__), *ROOT.glob("registry/*.py")]}
@@ -101,7 +101,7 @@ def make_plan(
 
 def identifying(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings with a file of encoder weights given by its content, not by its path."""
-    weights = settings["weights"]
+    weights = settings.get("weights", "pretrained")
     if weights in ("pretrained", "random"):
         return dict(settings)
     if not Path(weights).is_file():
@@ -185,5 +185,6 @@ def _stage_plan(name: str, settings: dict[str, Any], stage_name: str, stage: Sta
         episodic=part is None,
         code=fingerprint(part or method).code,
         settings=settings,
+        distinct=(part or method).Settings.parse(settings).essence(),
         stage=stage,
     )

@@ -47,6 +47,7 @@ class Protocol:
                 "protocol.holdout chooses the classes that --validate holds out. Add --validate, or drop it."
             )
         self.data, self.validate = data, validate
+        self.purpose = f"{name} with --validate" if validate else name
 
     @cached_property
     def train(self) -> Index:

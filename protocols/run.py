@@ -9,6 +9,9 @@ from protocols.options import Options
 from registry import BENCHMARKS, METHODS, UserError
 from registry.command import exit_status
 from registry.results import Result
+from reports.comparison import table_key
+from reports.tables import write_tables
+from reports.terminal import summary
 
 FLAGS = {"settings": "--set", "validation": "--validate"}
 """The options whose flag is not their own name."""
@@ -28,21 +31,23 @@ def run(methods: str | Sequence[str], protocols: str | Sequence[str], **options:
     Raises:
         UserError: With the cause and the remedy.
     """
-    return _run(_several(methods), _several(protocols), Options.parse(options))
+    return _run(_several(methods), _several(protocols), Options.parse(options))[0]
 
 
 def _several(names: str | Sequence[str]) -> Sequence[str]:
     return [names] if isinstance(names, str) else names
 
 
-def _run(methods: Sequence[str], protocols: Sequence[str], options: Options) -> list[Result]:
+def _run(methods: Sequence[str], protocols: Sequence[str], options: Options) -> tuple[list[Result], list[str]]:
+    """The results, and the names of the tables that they are in."""
     from protocols.experiment import results_for
-    from reports.tables import write_tables
 
     results = results_for(methods, protocols, options)
-    for fault in write_tables(options.out).faults:
+    report = write_tables(options.out)
+    for fault in report.faults:
         print(f"Left out of the tables: {fault}", file=sys.stderr)
-    return results
+    keys = {table_key(result.protocol) for result in results}
+    return results, [table.name for table in report.tables if table.key in keys]
 
 
 def _parser(program: str) -> argparse.ArgumentParser:
@@ -106,12 +111,11 @@ def _command(arguments: dict[str, Any]) -> None:
             "Give --method and --protocol, for example --method agmtr --protocol demo-1shot. --list shows them."
         )
     options = Options.parse(arguments | {"settings": _settings(arguments.get("settings", ()))}, spell=_flag)
-    results = _run(methods, protocols, options)
-
-    from reports.terminal import summary
-
-    print(summary(results))
-    print(f"\nTables: {options.out / 'tables'}   Every score: {options.out / 'results.csv'}")
+    results, tables = _run(methods, protocols, options)
+    print(summary(results), end="\n\n")
+    for name in tables:
+        print(f"Table: {options.out / 'tables' / name}.csv and .tex")
+    print(f"Every score: {options.out / 'results.csv'}")
 
 
 def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.run") -> int:

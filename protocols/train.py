@@ -21,17 +21,17 @@ from torch import Tensor
 
 from protocols import checkpoints
 from protocols.console import progress
-from protocols.jobs import Slot
 from protocols.lessons import Lessons
 from protocols.loading import chunks, prefetch, threads
 from protocols.sampling import draw_seed
+from protocols.slots import Slot
 from registry import UserError
-from registry.storage import Stored, write_text
+from registry.storage import write_text
 
 SNAPSHOT_SECONDS = 60.0
 
 
-class Position(Stored):
+class Position(checkpoints.Header):
     """The header of a snapshot.
 
     Attributes:
@@ -130,7 +130,8 @@ class Trainer:
                 if stopping:
                     raise KeyboardInterrupt
         self._write_log(slot)
-        checkpoints.save(slot.weights, self.best_state or self.network.state_dict(), slot.header)
+        header = slot.header.model_copy(update={"hardware": f"{self.hardware.name}, {self.precision}"})
+        checkpoints.save(slot.weights, self.best_state or self.network.state_dict(), header)
         slot.snapshot.unlink(missing_ok=True)
 
     def _optimiser(self) -> torch.optim.Optimizer:
@@ -159,7 +160,7 @@ class Trainer:
         )
 
     def _resume(self, slot: Slot) -> None:
-        position = Position.from_json(checkpoints.read_header(slot.snapshot) or "", origin=slot.snapshot)
+        position = Position.of(slot.snapshot)
         groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in checkpoints.read_tensors(slot.snapshot).items():
             group, _, key = name.partition("/")
@@ -186,21 +187,6 @@ class Trainer:
         writer.writeheader()
         writer.writerows(self.log)
         write_text(slot.log, text.getvalue())
-
-
-def seconds_per_item(lessons: Lessons) -> float:
-    """Times a few items, loading included. This changes the network, so use one that is then thrown away."""
-    stage = lessons.stage
-    count = stage.batch if lessons.hardware.device.type != "cpu" else min(2, stage.batch)
-    trainer, items = Trainer(lessons), list(lessons.items(range(count)))
-    with threads(lessons.hardware.workers) as pool:
-        for _ in range(3):
-            start = time.perf_counter()
-            trainer.learn(*next(prefetch(pool, [items], lessons.needs, lessons.load)))
-            trainer.step = 0
-            if (elapsed := time.perf_counter() - start) > 3 and lessons.hardware.device.type == "cpu":
-                break  # long enough for the warm-up not to matter
-    return elapsed / count
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from registry.errors import UserError, unknown
+from registry.fingerprint import fingerprint
 
 ROOT = Path(__file__).resolve().parent.parent
 Class = TypeVar("Class", bound=type)
@@ -44,6 +45,7 @@ class Catalogue:
     def __init__(self, kind: str, package: str) -> None:
         self.kind = kind
         self.package = package
+        self._folders: set[Path] = set()
 
     @cached_property
     def mmengine(self) -> Any:
@@ -71,6 +73,8 @@ class Catalogue:
             self._add(self.entries, Entry(name, _first_line(cls.__doc__), cls.__module__))
             if name in self.mmengine.module_dict:
                 raise UserError(f"The {self.kind} '{name}' is registered twice in {cls.__module__}. Rename one.")
+            if self.kind == "method":
+                fingerprint(cls)
             self.mmengine.register_module(name, module=cls)
             return cls
 
@@ -119,9 +123,19 @@ class Catalogue:
         spec = importlib.util.spec_from_file_location(entry.module, entry.file)
         assert spec is not None
         assert spec.loader is not None
-        sys.path.append(str(entry.file.parent))  # as for a script, its neighbours can be imported
+        folder = entry.file.parent
+        for neighbour in folder.glob("*.py"):
+            taken = Path(getattr(sys.modules.get(neighbour.stem), "__file__", None) or "")
+            if taken.parent in self._folders - {folder}:
+                raise UserError(f"Python would use {taken} in place of {neighbour}. Run one method at a time.")
+        self._folders.add(folder)
         sys.modules[entry.module] = module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        sys.path.insert(0, str(folder))  # as for a script, its neighbours come first
+        try:
+            spec.loader.exec_module(module)
+        finally:
+            sys.path.remove(str(folder))
+            sys.path.append(str(folder))
 
     def _add(self, entries: dict[str, Entry], entry: Entry) -> None:
         first = entries.setdefault(entry.name, entry)

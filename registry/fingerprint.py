@@ -34,14 +34,22 @@ def unchanged(sources: dict[str, str]) -> bool:
     return all(Path(file).is_file() and digest(Path(file).read_bytes()) == known for file, known in sources.items())
 
 
+def check_imported(cls: type, code: str | None = None) -> Fingerprint:
+    """The class's fingerprint, provided that the imported code is the given `code`, or else what is on disk now."""
+    imported = fingerprint(cls)
+    if not (imported.code == code if code else unchanged(imported.sources)):
+        raise UserError(f"The code of {cls.__name__} has changed since Python imported it. Start Python again.")
+    return imported
+
+
 @cache
 def fingerprint(cls: type) -> Fingerprint:
     """Covers the class's module and all that it imports, directly or not, apart from libraries and the harness.
 
-    It is taken once in a process, as the import is, so it describes the code that runs.
+    A method's is taken as it registers, and each file is read once in a process, so it describes the code that runs.
     """
     module = inspect.getmodule(cls)
-    if module is None or not getattr(module, "__file__", None):
+    if module is None or not Path(getattr(module, "__file__", None) or "").is_file():
         raise UserError(f"{cls.__name__} has no source file to identify its results by. Define it in a .py file.")
     own = {"methods", cls.__module__.partition(".")[0]}
     pending = [(Path(str(module.__file__)), module.__package__ or "")]
@@ -51,12 +59,18 @@ def fingerprint(cls: type) -> Fingerprint:
         file, package = pending.pop()
         if str(file) in sources:
             continue
-        source = file.read_bytes()
-        sources[str(file)] = digest(source)
-        tree = _WithoutDocstrings().visit(ast.parse(source))
-        programs.append(digest(ast.unparse(tree)))
-        pending += [found for name in _imports(tree, package) if (found := _locate(name, own))]
+        sources[str(file)], program, imports = _read(file, package)
+        programs.append(program)
+        pending += [found for name in imports if (found := _locate(name, own))]
     return Fingerprint(digest(sorted(programs)), sources)
+
+
+@cache
+def _read(file: Path, package: str) -> tuple[str, str, list[str]]:
+    """The digests of a file's bytes and of its program, and what it imports."""
+    source = file.read_bytes()
+    tree = _WithoutDocstrings().visit(ast.parse(source))
+    return digest(source), digest(ast.unparse(tree)), list(_imports(tree, package))
 
 
 class _WithoutDocstrings(ast.NodeTransformer):

@@ -5,6 +5,7 @@ from typing import Literal
 
 import cv2
 import numpy as np
+from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
 
@@ -25,7 +26,7 @@ class Frame:
         fit: `stretch` ignores the aspect ratio. `pad` is PFENet's and BAM's rule: the long side is scaled to S, both
             sides are rounded down to a multiple of 8, and the result lies top-left on a black canvas.
         align_corners: Whether the method's outermost scores belong to the frame's corners or to its cells' centres.
-        antialias: Whether images are averaged as they shrink.
+        antialias: Whether images are resized by Pillow, which averages as it shrinks, or by OpenCV, which does not.
     """
 
     size: int
@@ -36,9 +37,9 @@ class Frame:
     def image(self, pixels: np.ndarray) -> np.ndarray:
         """`(H, W, 3)` uint8 in the original frame to `(S, S, 3)`."""
         height, width = self._inner(pixels.shape)
-        shrinks = self.antialias and height * width < pixels.shape[0] * pixels.shape[1]
-        resized = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR)
-        return self._pad(resized, 0)
+        if self.antialias:
+            return self._pad(np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR)), 0)
+        return self._pad(cv2.resize(pixels, (width, height)), 0)
 
     def labels(self, labels: np.ndarray) -> np.ndarray:
         """`(H, W)` integer labels in the original frame to `(S, S)`; padding is ignored."""

@@ -25,7 +25,11 @@ class ModelFacts(Record):
         checkpoint: The `--checkpoint` that was given.
         trained_code: The digest of the code that trained the weights, where it differs from `code`.
         train_data_hash: The digest of the training split.
+        train_images: How many images it has.
+        trained_for: The protocol that a supplied checkpoint was trained for, where that is not the one scored.
+        trained_on: The device and the precision that finished the training.
         train_seed: Seeds the initial weights and the training.
+        encoder_weights: What the encoder started from: `pretrained`, `random`, or the digest of the user's file.
         weights_hash: The digest of the tensors that were scored.
         unlabelled: The most unlabelled images in an episode.
         unlabelled_source: Where they come from.
@@ -42,7 +46,11 @@ class ModelFacts(Record):
     checkpoint: str = ""
     trained_code: str = ""
     train_data_hash: str = ""
+    train_images: int = 0
+    trained_for: str = ""
+    trained_on: str = ""
     train_seed: int
+    encoder_weights: str
     weights_hash: str
     unlabelled: int = 0
     unlabelled_source: str = "class"

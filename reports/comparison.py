@@ -27,7 +27,7 @@ class Table:
     Attributes:
         name: Its file name, without an extension.
         caption: What was measured.
-        data: Says whether the data is the benchmark's.
+        key: The `table_key` of its results.
         shots: The column groups, such as `1-shot`.
         columns: The columns of each group.
         lines: The rows.
@@ -35,7 +35,7 @@ class Table:
 
     name: str
     caption: str
-    data: str
+    key: str
     shots: list[str]
     columns: list[str]
     lines: list[Line]
@@ -51,12 +51,16 @@ class Table:
         return ",".join(mark for note, mark in self.footnotes.items() if note in line.notes)
 
 
+def table_key(facts: ProtocolFacts) -> str:
+    """A digest that the results of one table share."""
+    return digest([facts.benchmark, facts.data_hash, facts.changes, facts.validation])
+
+
 def tables_of(results: Iterable[Result]) -> list[Table]:
     """One table for each benchmark, data and set of rules. The first to be run keeps the plain name."""
     groups = defaultdict(list)
     for result in sorted(results, key=lambda result: (result.provenance.created, result.identity)):
-        facts = result.protocol
-        groups[digest([facts.benchmark, facts.data_hash, facts.changes, facts.validation])].append(result)
+        groups[table_key(result.protocol)].append(result)
     tables: dict[str, Table] = {}
     for key, group in groups.items():
         facts = group[0].protocol
@@ -66,7 +70,7 @@ def tables_of(results: Iterable[Result]) -> list[Table]:
     return list(tables.values())
 
 
-def describe_data(facts: ProtocolFacts) -> str:
+def _describe_data(facts: ProtocolFacts) -> str:
     """What the scores were measured on, in a way that cannot be mistaken for the benchmark unless it is that."""
     if facts.validation:
         images = "generated scenes" if facts.data == "generated" else "training images"
@@ -92,13 +96,13 @@ def _table(name: str, results: Sequence[Result]) -> Table:
         )
         for row, sample in zip(rows, samples, strict=True)
     ]
-    caption = f"mIoU and FB-IoU (%) on {describe_data(facts)}."
+    caption = f"mIoU and FB-IoU (%) on {_describe_data(facts)}."
     if shared:
         caption += f" {samples[0]}"
     if facts.changes:
         caption += f" Changed rules: {', '.join(spell(facts.changes))}."
     columns = [*(f"Fold-{fold}" for fold in range(facts.folds)), "Mean", "FB-IoU"]
-    return Table(name, caption, describe_data(facts), [f"{count}-shot" for count in shots], columns, lines)
+    return Table(name, caption, table_key(facts), [f"{count}-shot" for count in shots], columns, lines)
 
 
 def _sample(row: Row) -> str:

@@ -1,5 +1,6 @@
 """Which results share a row of a table, and what sets a row apart from the others."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ class Row:
 
     results: tuple[Result, ...]
     label: str = ""
+    outdated: bool = False
 
     @property
     def backbone(self) -> str:
@@ -51,7 +53,8 @@ class Row:
 
     def notes(self) -> list[str]:
         """What a reader must know before comparing this row with another."""
-        return list(dict.fromkeys(note for result in self.results for note in _notes(result)))
+        notes = list(dict.fromkeys(note for result in self.results for note in _notes(result)))
+        return [*notes, "A later run of this method used other code."] if self.outdated else notes
 
     def seeds(self, *, training: bool = False) -> str:
         """The draws of episodes, or the training seeds, that its cells average; cell by cell where they differ."""
@@ -66,18 +69,26 @@ class Row:
 
 def rows_of(results: Iterable[Result]) -> list[Row]:
     """Groups results into labelled rows, by backbone and then by name. Different models are never averaged."""
-    variants = defaultdict(list)
+    variants, latest_code = defaultdict(list), dict[str, str]()
     for result in sorted(results, key=lambda result: (result.provenance.created, result.identity), reverse=True):
         variants[variant(result)].append(result)
+        latest_code.setdefault(result.model.method, result.model.code)
     rows = [Row(tuple(run)) for group in variants.values() for run in _consistent(group)]
-    labelled = [Row(row.results, _label(row, rows)) for row in rows]
+    labelled = [
+        Row(row.results, _label(row, rows), (model := row.results[0].model).code != latest_code[model.method])
+        for row in rows
+    ]
     return sorted(labelled, key=lambda row: (row.backbone, row.label))
 
 
 def variant(result: Result) -> str:
     """A digest that results share if they differ only in their shots, folds, seeds and the weights that follow."""
-    model = result.model.model_dump(exclude={"title", "train_seed", "weights_hash", "stages"})  # stages may follow K
-    return digest([model, result.provenance.precision, len(result.counts)])
+    model = result.model.model_dump(
+        exclude={"title", "train_seed", "weights_hash", "stages", "trained_for", "trained_on", "checkpoint"}
+    )
+    # Our checkpoints describe themselves. The authors' have only their paths, whose numbers follow the fold.
+    family = re.sub(r"\{fold\}|\d+", "", result.model.checkpoint) if result.model.origin == "imported" else ""
+    return digest([model, family, result.provenance.precision, len(result.counts)])
 
 
 def spell(settings: Mapping[str, Any]) -> list[str]:
@@ -97,7 +108,7 @@ def _consistent(results: Sequence[Result]) -> list[list[Result]]:
     for result in results:
         shots, fold, model = result.protocol.shots, result.protocol.fold, result.model
         claims = {
-            (shots,): model.stages,
+            (shots,): (model.stages, model.trained_for),
             (shots, fold, model.train_seed): model.weights_hash,
             (shots, fold, model.train_seed, result.protocol.seed): result.identity,
         }
@@ -124,6 +135,7 @@ DIFFERENCES: tuple[Callable[[Result], str], ...] = (
     lambda result: result.provenance.precision,
     lambda result: f"code {result.model.code[:6]}",
     lambda result: f"trained by code {(result.model.trained_code or result.model.code)[:6]}",
+    lambda result: f"encoder {result.model.encoder_weights[:6]}",
     lambda result: result.model.checkpoint,
     lambda result: f"training data {result.model.train_data_hash[:6]}",
     lambda result: f"result {result.identity[:6]}",
@@ -158,6 +170,8 @@ def _notes(result: Result) -> Iterable[str]:
         yield "Random encoder weights, not pretrained ones."
     if model.origin == "checkpoint":
         yield "Checkpoint supplied by the user."
+    if model.trained_for:
+        yield f"Trained for {model.trained_for}."
     if model.origin == "imported":
         yield "Imported checkpoint; its training and its fold are not verified."
     if model.trained_code:

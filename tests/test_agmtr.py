@@ -151,3 +151,10 @@ def test_gamma_weighs_the_mean_of_the_blocks_losses():
     assert prediction.extras["block_scores"].shape == (2, 7, 2, 8, 8)
     terms = method.losses(prediction, Target(truth))
     torch.testing.assert_close(terms["agents"], 0.5 * terms["main"])  # untrained, every block predicts the same
+
+
+def test_a_support_without_background_gives_bounded_gradients():
+    method, ((queries, supports, masks, _), truth) = build("agmtr", awake=False, aad=False).train(), random_batch(2)
+    prediction = method.segment(episodes_of(method, queries, supports, torch.ones_like(masks)))
+    sum(method.losses(prediction, Target(truth)).values()).backward()
+    assert max(each.grad.norm() for each in method.parameters()) < 1000

@@ -40,24 +40,24 @@ def sample(side=96):
 @pytest.mark.parametrize("name", ["none", "flips", "fptrans", "pfenet"])
 def test_pixels_and_labels_move_together(name):
     for draw in range(24):
-        pixels, mask = Augmentation(Frame(80), name, (0.8, 1.25))(*sample(), draw, binary=True)
+        pixels, mask = Augmentation(Frame(80), name, (0.8, 1.25))(*sample(), draw, keep_target=True)
         assert pixels.shape == (80, 80, 3)
         assert (mask == 1).any()
         assert ((pixels[..., 0] > 127) != (mask == 1))[mask != 255].mean() < 0.025
 
 
 def test_flips_are_the_eight_symmetries():
-    views = [Augmentation(Frame(80), "flips")(*sample(), draw, binary=True)[1] for draw in range(8)]
+    views = [Augmentation(Frame(80), "flips")(*sample(), draw, keep_target=True)[1] for draw in range(8)]
     assert len({view.tobytes() for view in views}) == 8
     assert len({int(view.sum()) for view in views}) == 1
 
 
 def test_pfenet_pads_with_ignored_pixels_and_fptrans_reflects():
-    pixels, mask = Augmentation(Frame(200), "pfenet")(*sample(), 0, binary=True)
+    pixels, mask = Augmentation(Frame(200), "pfenet")(*sample(), 0, keep_target=True)
     assert (tuple(pixels[0, 0]), mask[0, 0]) == (MEAN_COLOUR, 255)
-    assert 255 not in Augmentation(Frame(200), "fptrans")(*sample(), 0, binary=True)[1]
+    assert 255 not in Augmentation(Frame(200), "fptrans")(*sample(), 0, keep_target=True)[1]
 
 
 def test_pfenets_crop_looks_for_the_target():
-    kept = [(Augmentation(Frame(64), "pfenet")(*sample(), draw, binary=True)[1] == 1).sum() for draw in range(30)]
+    kept = [(Augmentation(Frame(64), "pfenet")(*sample(), draw, keep_target=True)[1] == 1).sum() for draw in range(30)]
     assert np.median(kept) >= 0.85 * 40 * 25

@@ -118,3 +118,15 @@ def test_cnn_features_share_a_grid(name, grid, widths):
 def test_a_wrong_backbone_is_explained(make, message):
     with pytest.raises(UserError, match=message):
         make()
+
+
+def test_a_file_that_lacks_some_weights_does_not_leave_them_random(tmp_path):
+    state = timm.create_model("test_resnet").state_dict()
+    del state["layer3.0.conv1.weight"]
+    save_file(state, file := tmp_path / "weights.safetensors")
+    with pytest.raises(UserError, match=r"lacks layer3\.0\.conv1\.weight"):
+        CNN(CNNSettings(backbone="test_resnet", weights=str(file))).load_pretrained()
+
+
+def test_a_backbones_default_weights_are_spelled_out():
+    assert CNNSettings(backbone="resnet50s").backbone == "resnet50s.gluon_in1k"

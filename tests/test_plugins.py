@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from protocols.run import main
 from registry import METHODS, UserError
 from registry.catalogue import Catalogue
 from registry.fingerprint import fingerprint
@@ -49,6 +50,7 @@ def test_an_edit_never_returns_the_old_score_and_never_loses_weights(bench, tmp_
     assert command().stdout == first.stdout
 
     helper.write_text("SIGN = -20\n")
+    plugin.write_text(plugin.read_text().replace("    temperature:", "    added: int = 1\n    temperature:"))
     for stopped in (command(), command("--checkpoint", weights)):
         assert (stopped.returncode, stopped.stdout) == (1, "")
         assert "--changed-code reuse" in stopped.stderr
@@ -59,6 +61,7 @@ def test_an_edit_never_returns_the_old_score_and_never_loses_weights(bench, tmp_
     assert command().stdout == retrained.stdout != first.stdout
     rows = list(csv.DictReader((bench.out / "tables/isaid.csv").read_text().splitlines()))
     assert len({row["Method"] for row in rows}) == 3
+    assert sum("A later run of this method used other code" in row["Notes"] for row in rows) == 1
 
 
 def test_code_that_changed_after_its_import_is_not_scored(bench, tmp_path):
@@ -67,6 +70,26 @@ def test_code_that_changed_after_its_import_is_not_scored(bench, tmp_path):
     plugin.write_text(plugin.read_text().replace("20.0", "30.0"))
     with pytest.raises(UserError, match="Start Python again"):
         bench.run(plugin)
+
+
+def test_an_edit_is_noticed_when_the_plan_came_from_the_cache(bench, tmp_path):
+    (plugin := tmp_path / "cached.py").write_text(EXAMPLE.read_text().replace('"nearest"', '"cached"'))
+    argv = [word.replace(str(EXAMPLE), str(plugin)) for word in bench.argv(str(EXAMPLE))]
+    assert python("-m", "protocols.run", *argv).returncode == 0
+    assert main([*argv, "--seeds", "1"]) == 0
+    plugin.write_text(plugin.read_text().replace("20.0", "30.0"))
+    assert main([*argv, "--changed-code", "retrain"]) == 1
+    assert len(bench.results()) == 2
+
+
+def test_two_files_cannot_share_a_neighbour_of_the_same_name(bench, tmp_path):
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "their_layers.py").write_text("")
+        (tmp_path / name / "m.py").write_text("import their_layers\n" + EXAMPLE.read_text().replace("nearest", name))
+    bench.run(tmp_path / "first/m.py")
+    with pytest.raises(UserError, match=r"first/their_layers\.py in place of .*second/their_layers\.py"):
+        bench.run(tmp_path / "second/m.py")
 
 
 def test_a_methods_code_is_what_it_imports_from_the_methods():

@@ -52,8 +52,13 @@ def test_a_checkpoint_is_refused_where_its_classes_are_tested(bench, capsys):
     assert re.search("trained on classes that isaid-1shot, fold 1 tests: ground track field.*its own fold", message)
     assert "trained on classes" in bench.refusal(capsys, "baseline", "--checkpoint", file, "--validate")
     assert "weights of 'baseline', not of 'agmtr'" in bench.refusal(capsys, "agmtr", "--checkpoint", file)
+    assert "Drop weights" in bench.refusal(capsys, "baseline", "weights=pretrained", "--checkpoint", file)
+    assert "unfinished training" in bench.refusal(
+        capsys, "baseline", "--checkpoint", shutil.copy(file, bench.out / "resume.safetensors")
+    )
     assert "does not fit" in bench.refusal(capsys, "baseline", "depth=1", "--checkpoint", file)
-    assert bench.run("baseline", protocol="demo-1shot", checkpoint=file, folds=[1])[0].model.origin == "checkpoint"
+    bench.run("baseline", protocol="demo-1shot", checkpoint=file, folds=[1])
+    assert "Trained for isaid-1shot." in (bench.out / "tables/demo.csv").read_text()
 
 
 def test_a_damaged_checkpoint_is_named_and_kept(bench, capsys):
@@ -68,7 +73,7 @@ def test_weights_that_cannot_be_downloaded(bench, tmp_path):
     argv = bench.argv("agmtr", "weights=pretrained")
     process = python("-m", "protocols.run", *argv, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path / "empty"))
     assert process.returncode == 1
-    assert re.search("weights of 'test_vit' could not be downloaded.*--set weights=FILE", process.stderr)
+    assert re.search("weights of 'test_vit.r160_in1k' could not be downloaded.*--set weights=FILE", process.stderr)
     assert "Traceback" not in process.stderr
     assert not bench.results() + bench.checkpoints()
 

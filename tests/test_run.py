@@ -4,9 +4,11 @@ import subprocess
 import sys
 
 import pytest
+import timm
 from PIL import Image
+from safetensors.torch import save_file
 
-from protocols import cli, execute
+from protocols import cli, execute, scoring
 from protocols.run import main, run
 from registry import UserError
 from registry.episodes import EpisodeList
@@ -102,7 +104,7 @@ def test_a_method_that_does_not_train_needs_no_training_data(bench, tmp_path):
 
 def test_an_interrupted_evaluation_goes_on_where_it_stopped(bench, monkeypatch):
     (whole,) = bench.run("proto", out=bench.out / "whole")
-    evaluate, asked = execute.evaluate, []
+    evaluate, asked = scoring.evaluate, []
 
     def interrupted(method, fold, episodes, *rest):
         asked.append(len(episodes))
@@ -110,7 +112,7 @@ def test_an_interrupted_evaluation_goes_on_where_it_stopped(bench, monkeypatch):
         if len(episodes) > 8:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(execute, "evaluate", interrupted)
+    monkeypatch.setattr(scoring, "evaluate", interrupted)
     assert main(bench.argv("proto", "--batch-size", 8)) == 130
     assert not bench.results()
     assert bench.run("proto", batch_size=8)[0].counts == whole.counts
@@ -131,3 +133,19 @@ def test_two_processes_share_a_folder_and_do_the_work_once(bench):
 def test_python_callers_get_errors_for_unknown_options():
     with pytest.raises(UserError, match="Did you mean 'episodes'"):
         run("proto", "demo-1shot", episode=3)
+
+
+def test_one_pattern_finds_each_folds_checkpoint_and_they_share_a_row(bench, capsys):
+    bench.run("baseline", folds=[0, 1, 2])
+    pattern = bench.out / "checkpoints/{method}/*-fold{fold}-*/*/weights.safetensors"
+    assert main(bench.argv("baseline", "--checkpoint", pattern, "--folds", 0, 1, 2)) == 0
+    assert f"{bench.out}/tables/isaid.csv" in capsys.readouterr().out
+    supplied, trained = table(bench.out / "tables/isaid.csv")
+    assert supplied["1-shot Mean"] == trained["1-shot Mean"] != ""
+
+
+def test_a_replaced_encoder_file_starts_a_new_row(bench, tmp_path):
+    for fold in (0, 1):
+        save_file(timm.create_model("test_vit").state_dict(), file := tmp_path / "encoder.safetensors")
+        bench.run("proto", {"weights": str(file)}, folds=[fold])
+    assert len(table(bench.out / "tables/isaid.csv")) == 2

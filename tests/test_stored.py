@@ -7,7 +7,7 @@ import pytest
 
 from protocols import checkpoints
 from protocols.checkpoints import Training
-from protocols.execute import Progress
+from protocols.scoring import Progress
 from protocols.train import Position
 from registry.episodes import EpisodeList
 from registry.metrics import score
@@ -35,6 +35,10 @@ def test_a_stored_result_still_follows_from_its_counts_and_episodes():
 
 def test_a_format_1_checkpoint_opens():
     file = STORED / "weights-1.safetensors"
-    header = Training.from_json(checkpoints.read_header(file), origin=file)
-    assert (header.network, header.classes[0], header.shots) == ("agmtr", ("isaid", "ground track field"), 1)
+    header = Training.of(file)
+    assert (header.network, header.classes[0], header.purpose) == (
+        "agmtr",
+        ("isaid", "ground track field"),
+        "isaid-1shot",
+    )
     assert checkpoints.read_tensors(file)["aad.beta"] == pytest.approx(0.4, abs=0.01)

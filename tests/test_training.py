@@ -11,6 +11,7 @@ from protocols import building, execute
 from protocols.hardware import Hardware
 from protocols.lessons import lessons_for
 from protocols.train import Trainer
+from registry import UserError
 from registry.recipes import Stage
 from tests.tools import ROOT, python, without_dropout
 
@@ -117,6 +118,19 @@ def test_the_paper_recipe_gives_its_time_before_it_fetches_weights_and_names_qui
     monkeypatch.setattr(building, "pretrained", stop)
     with pytest.raises(KeyboardInterrupt):
         bench.run("baseline", {"train.steps": ..., "train.epochs": 10**6}, recipe="paper")
-    assert re.search(
-        r"34,000,000 steps in all, and will take about \d+ (hours|days).*--recipe quick", capsys.readouterr().err
-    )
+    assert re.search(r"34,000,000 steps to go, about \d+ (hours|days).*--recipe quick", capsys.readouterr().err)
+
+
+def test_after_an_edit_only_finished_weights_are_reused(bench):
+    (slot,) = bench.job("baseline").slots()
+    (older := slot.folder.with_name("older")).mkdir(parents=True)
+    (older / "resume.safetensors").touch()
+    with pytest.raises(UserError, match=r"retrain to train from the start \(those weights are kept\)\.$"):
+        next(bench.job("baseline", changed_code="reuse").slots())
+    (older / "weights.safetensors").touch()
+    slot.folder.mkdir()
+    slot.snapshot.touch()
+    assert [next(bench.job("baseline", changed_code=choice).slots()).folder for choice in ("reuse", "stop")] == [
+        older,
+        slot.folder,
+    ]

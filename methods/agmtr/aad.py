@@ -6,6 +6,7 @@ from skimage.segmentation import slic
 from torch import Tensor, nn
 from torch.nn import functional
 
+from methods.agmtr.attention import agent_cosines
 from methods.layers.linear import Linear, zeroed
 from methods.layers.matching import TEMPERATURE, cosines, to_grid, unit
 
@@ -51,6 +52,6 @@ class AgentAggregationDecoder(nn.Module):
         """Adds to `(B, A + 1, C)` agents those of the `(B, m, C)` prototypes that are like them and `(B, m)` valid."""
         if self.graph is not None:
             prototypes = self.graph(prototypes, valid)
-        logits = TEMPERATURE * cosines(agents, unit(prototypes))
+        logits = TEMPERATURE * agent_cosines(agents, unit(prototypes))
         weights = logits.masked_fill(~valid[:, None], EXCLUDED).softmax(dim=-1) * valid[:, None]
         return agents + self.beta * (weights @ prototypes)

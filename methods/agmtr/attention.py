@@ -5,6 +5,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from methods.layers.linear import Linear, zeroed
+from methods.layers.matching import cosines
+
+
+def agent_cosines(agents: Tensor, unit_cells: Tensor) -> Tensor:
+    """`cosines` for agents, whose length is taken to be at least 1.
+
+    Features are far longer. But a support without background gives a zero agent, and the gradient of its direction
+    would be without bound.
+    """
+    return cosines(agents, unit_cells, shortest=1.0)
 
 
 def standardise(cells: Tensor) -> Tensor:

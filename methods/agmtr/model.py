@@ -10,10 +10,11 @@ from torch import Tensor
 
 from methods.agmtr.aad import AgentAggregationDecoder, superpixel_masks
 from methods.agmtr.ale import AgentLearningEncoder
+from methods.agmtr.attention import agent_cosines
 from methods.agmtr.recipes import agmtr_recipes
 from methods.agmtr.sad import SemanticAlignmentDecoder
 from methods.layers.losses import boundary_closeness, class_weights, weighted_cross_entropy
-from methods.layers.matching import cosines, masked_mean, support_cells, two_class_logits, unit
+from methods.layers.matching import masked_mean, support_cells, two_class_logits, unit
 from methods.layers.upsampler import Upsampler
 from methods.layers.vit import ViT, ViTSettings
 from registry import METHODS
@@ -75,7 +76,7 @@ class Baseline(Method):
             unlabelled: From `as_unlabelled`.
         """
         prototypes = masked_mean(supports, regions).mean(dim=1)
-        return Prediction(self.logits(cosines(prototypes, unit(query))))
+        return Prediction(self.logits(agent_cosines(prototypes, unit(query))))
 
     def logits(self, similarity: Tensor) -> Tensor:
         """Eq. 14: `(…, 2, h, w)` from the `(…, A + 1, n)` cosines between agents and cells."""
@@ -178,6 +179,6 @@ class AgMTR(Baseline):
         if self.sad is not None:
             agents, query, similarities = self.sad(agents, query)
             extras["sad_agents"], extras["block_scores"] = agents, self.logits(similarities)
-        similarity = cosines(agents, unit(query))
+        similarity = agent_cosines(agents, unit(query))
         extras["activations"] = similarity.unflatten(-1, (self.side, self.side))
         return Prediction(self.logits(similarity), extras)

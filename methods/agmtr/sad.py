@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from methods.agmtr.attention import Attention, Mlp, standardise
-from methods.layers.matching import cosines, unit
+from methods.agmtr.attention import Attention, Mlp, agent_cosines, standardise
+from methods.layers.matching import unit
 
 
 class AlignmentBlock(nn.Module):
@@ -39,6 +39,6 @@ class SemanticAlignmentDecoder(nn.Module):
         standard, directions = standardise(cells), unit(cells)
         similarities = []
         for block in self.blocks:
-            similarities.append(cosines(agents, directions))
+            similarities.append(agent_cosines(agents, directions))
             agents = block(agents, standard, similarities[-1])
         return agents, self.mlp(cells + self.attention.scatter(agents, standard)), torch.stack(similarities, dim=1)

@@ -12,7 +12,7 @@ from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from methods.layers.matching import resize
-from methods.layers.pretrained import TimmEncoder
+from methods.layers.pretrained import TimmEncoder, TimmSettings
 from registry import UserError
 from registry.network import NetworkSettings
 
@@ -22,7 +22,7 @@ VGG_16 = "vgg16_bn.tv_in1k"
 PLAIN_RESNET_50 = "resnet50.tv_in1k"
 
 
-class CNNSettings(NetworkSettings):
+class CNNSettings(TimmSettings):
     """Settings of a method on a ResNet or a VGG.
 
     Attributes:
@@ -60,7 +60,7 @@ class CNN(TimmEncoder):
     def __init__(self, settings: NetworkSettings, *, dilate_first_blocks: bool = True) -> None:
         name = settings.backbone
         self.is_vgg = name.startswith("vgg")
-        if timm.is_model(name) and not self.is_vgg and name.partition(".")[0] not in timm.list_models(module="resnet"):
+        if not self.is_vgg and name.partition(".")[0] not in timm.list_models(module="resnet"):
             raise UserError(
                 f"This method needs a ResNet or a VGG, which '{name}' is not. Try --backbone {PLAIN_RESNET_50}."
             )

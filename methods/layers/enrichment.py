@@ -14,13 +14,18 @@ Scales = tuple[Side, Side, Side, Side]
 PASCAL_SCALES = (60, 30, 15, 8)
 
 
+def default_scales(side: int) -> tuple[int, ...]:
+    """1, ½, ¼ and ⅛ of the grid, rounded down; but on a 60² grid, the scales of the PASCAL models."""
+    return PASCAL_SCALES if side == PASCAL_SCALES[0] else tuple(max(1, side >> level) for level in range(4))
+
+
 class Enrichment(nn.Module):
     """Merges its input at four scales, from fine to coarse.
 
     Args:
         inputs: The channels of `forward`'s arguments together, of which the prior mask is the last.
         width: The channels of its output.
-        scales: The sides of the four grids; by default 1, ½, ¼ and ⅛ of the input's.
+        scales: The sides of the four grids; else `default_scales`.
         norm: ProtoFormer's form: batch norm before each ReLU, and a plain last block in place of a residual one.
     """
 
@@ -45,7 +50,7 @@ class Enrichment(nn.Module):
         """
         grid = maps.shape[-2:]
         inner, restored = [], list[Tensor]()
-        for level, side in enumerate(self.scales or [max(1, grid[0] >> level) for level in range(4)]):
+        for level, side in enumerate(self.scales or default_scales(grid[0])):
             pooled = maps if grid == (side, side) else functional.adaptive_avg_pool2d(maps, side)
             fitted = (guide if guide.ndim == 2 else resize(guide, side) for guide in guides)
             merged = self.init_merge[level](concatenate(pooled, *fitted))

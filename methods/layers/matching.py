@@ -36,18 +36,18 @@ def masked_mean(cells: Tensor, weights: Tensor, eps: float = 1e-5) -> Tensor:
     return (weights / (weights.sum(dim=-1, keepdim=True) + eps)).to(cells.dtype) @ cells
 
 
-def unit(vectors: Tensor) -> Tensor:
-    """Float32 vectors of length 1 along the last axis. Zero stays zero."""
-    return functional.normalize(vectors.float(), dim=-1, eps=1e-8)
+def unit(vectors: Tensor, shortest: float = 1e-8) -> Tensor:
+    """Float32 vectors of length 1 along the last axis. Those under the `shortest` length stay shorter."""
+    return functional.normalize(vectors.float(), dim=-1, eps=shortest)
 
 
-def cosines(vectors: Tensor, unit_cells: Tensor) -> Tensor:
+def cosines(vectors: Tensor, unit_cells: Tensor, *, shortest: float = 1e-8) -> Tensor:
     """`(B, M, n)` cosines between `(B, M, C)` vectors and `(B, n, C)` cells that `unit` has already scaled.
 
     They are float32 under mixed precision too: bf16 is too coarse for values that are then multiplied by 20 or 100.
     """
     with torch.autocast(vectors.device.type, enabled=False):
-        return (unit_cells @ unit(vectors).mT).mT
+        return (unit_cells @ unit(vectors, shortest).mT).mT
 
 
 def two_class_logits(similarity: Tensor, targets: int) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from methods.layers.cnn import CNN, PLAIN_RESNET_50, CNNSettings, to_maps, to_rows
 from methods.layers.convs import concatenate, reduction
-from methods.layers.enrichment import PASCAL_SCALES, Scales
+from methods.layers.enrichment import Scales
 from methods.layers.matching import resize
 from methods.layers.prior import prior_mask, prototype, soft_mask, target_cells
 from registry.frame import Frame
@@ -33,7 +33,7 @@ class NarrowSettings(CNNSettings):
 
 def paper_settings(benchmark: str) -> dict[str, object]:
     """The input of ProtoFormer and APM. Other benchmarks keep their own size."""
-    natural = {"size": 473, "scales": PASCAL_SCALES} if benchmark in ("pascal", "coco") else {}
+    natural = {"size": 473} if benchmark in ("pascal", "coco") else {}
     return {"normalisation": "imagenet", **natural}
 
 

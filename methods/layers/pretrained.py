@@ -5,12 +5,27 @@ from typing import Any
 
 import timm
 import torch
+from pydantic import field_validator
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 
 from registry import UserError
 from registry.errors import nearest
 from registry.network import Encoder, NetworkSettings
+
+
+class TimmSettings(NetworkSettings):
+    """Settings whose backbone is a timm model."""
+
+    @field_validator("backbone")
+    @classmethod
+    def _with_tag(cls, name: str) -> str:
+        """Spells out timm's default weights, which a later timm may change."""
+        tags = timm.list_pretrained(f"{name.partition('.')[0]}.*") if name else []
+        if not timm.is_model(name) or ("." in name and name not in tags):
+            hint = nearest(name, tags or timm.list_models())
+            raise UserError(f"Unknown backbone '{name}'.{hint} It must be a timm model name.")
+        return f"{name}.{timm.get_pretrained_cfg(name).tag}" if tags and "." not in name else name
 
 
 class TimmEncoder(Encoder):
@@ -41,8 +56,10 @@ class TimmEncoder(Encoder):
         overlay = {} if weights == "pretrained" else {"file": weights, "custom_load": weights.endswith(".npz")}
         try:
             state = self._create(pretrained=True, pretrained_cfg_overlay=overlay).state_dict()
-        except UserError:
-            raise
+            if overlay:  # timm leaves what a file lacks at random values, which a second reading shows up
+                again = self._create(pretrained=True, pretrained_cfg_overlay=overlay).state_dict()
+                if lacking := [key for key in self.model.state_dict() if not torch.equal(state[key], again[key])]:
+                    raise ValueError(f"it lacks {lacking[0]}")
         except Exception as error:  # the hub's clients and the file readers share no base class
             cause = str(error).strip().partition("\n")[0][:160].rstrip(".: ")
             if overlay:
@@ -61,12 +78,7 @@ class TimmEncoder(Encoder):
         return state
 
     def _create(self, **options: Any) -> Any:
-        name = self.settings.backbone
-        tags = timm.list_pretrained(f"{name.partition('.')[0]}.*")
-        if not timm.is_model(name) or ("." in name and name not in tags):
-            hint = nearest(name, tags or timm.list_models())
-            raise UserError(f"Unknown backbone '{name}'.{hint} It must be a timm model name.")
-        return timm.create_model(name, num_classes=0, **options)
+        return timm.create_model(self.settings.backbone, num_classes=0, **options)
 
 
 def renamed(state: Mapping[str, Tensor], prefixes: Mapping[str, str]) -> dict[str, Tensor]:

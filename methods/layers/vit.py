@@ -7,15 +7,14 @@ from torch import Tensor, nn
 
 from methods.layers.linear import Linear
 from methods.layers.matching import resize
-from methods.layers.pretrained import TimmEncoder
+from methods.layers.pretrained import TimmEncoder, TimmSettings
 from registry import UserError
-from registry.network import NetworkSettings
 
 VIT_S = "vit_small_patch16_224.augreg_in21k_ft_in1k"
 DEIT_B = "deit_base_distilled_patch16_384.fb_in1k"
 
 
-class ViTSettings(NetworkSettings):
+class ViTSettings(TimmSettings):
     """Settings of a method on a ViT.
 
     Attributes:
@@ -38,9 +37,7 @@ class ViT(TimmEncoder):
 
     def __init__(self, settings: ViTSettings) -> None:
         name = settings.backbone
-        if timm.is_model(name) and name.partition(".")[0] not in timm.list_models(
-            module=["vision_transformer", "deit"]
-        ):
+        if name.partition(".")[0] not in timm.list_models(module=["vision_transformer", "deit"]):
             raise UserError(f"This method needs a plain ViT or DeiT, which '{name}' is not. Try --backbone {VIT_S}.")
         super().__init__(settings)
         model = self.model

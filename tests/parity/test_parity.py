@@ -58,7 +58,9 @@ def test_parity(case, bench, tmp_path):
     description, state = standin(case)
     name, shots, size = description["method"], description["shots"], description["size"]
     torch.save(as_released(name, state), file := tmp_path / "released.pth")
-    settings = {"pfenet": {"size": size, "scales": "60,30,15,8"}, "bam": {"size": size}, "fptrans": {}}[name]
+    settings = {} if name == "fptrans" else {"size": size}
+    if "vgg" in case:
+        settings["scales"] = "60,30,15,8"  # PASCAL's, which enlarge this backbone's grid
     method = building.final(bench.job(name, UNSET | settings, f"isaid-{shots}shot", checkpoint=str(file)))
     if name == "fptrans":
         method.draw = lambda _: (torch.arange(1 + 5 * shots)[None].to(DEVICE), torch.zeros(1, 2, shots).to(DEVICE))

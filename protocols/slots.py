@@ -1,0 +1,103 @@
+"""Where each stage of a training lies. Nothing here imports torch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from protocols.checkpoints import Training
+from protocols.options import Options
+from protocols.plans import Plan, StagePlan, identifying
+from protocols.protocol import Fold
+from registry import UserError
+from registry.episodes import EpisodeList
+from registry.storage import digest, file_digest, slug
+
+TRAINING_REVISION = 1
+"""Part of every checkpoint's identity. Raise it with any change to the harness that moves what a recipe learns."""
+
+WEIGHTS = "weights.safetensors"
+SNAPSHOT = "resume.safetensors"
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The folder of one stage's training, named after all that decides its weights."""
+
+    folder: Path
+    plan: StagePlan
+    header: Training
+
+    @property
+    def weights(self) -> Path:
+        """The finished checkpoint."""
+        return self.folder / WEIGHTS
+
+    @property
+    def snapshot(self) -> Path:
+        """The state that an unfinished training resumes from."""
+        return self.folder / SNAPSHOT
+
+    @property
+    def log(self) -> Path:
+        """The losses of each step."""
+        return self.folder / "loss.csv"
+
+
+def slots_of(plan: Plan, fold: Fold, seed: int, judged_on: EpisodeList, options: Options) -> Iterator[Slot]:
+    """Each stage's slot. A stage is identified by the weights before it, so this ends at one that is unfinished.
+
+    Args:
+        plan: The method and its stages.
+        fold: What it trains on.
+        seed: The training seed.
+        judged_on: The episodes that choose the checkpoint, under `protocol.checkpoint=best`.
+        options: The run's.
+    """
+    protocol, rules = fold.protocol, fold.protocol.rules
+    changed_rules = {f"protocol.{key}": value for key, value in protocol.changes(training_only=True).items()}
+    previous, stages = "", dict[str, Any]()
+    for stage in plan.stages:
+        stages = stages | {stage.name: stage.stage.plain()}
+        identity = [TRAINING_REVISION, protocol.train.hash, fold.base, fold.novel, fold.tested, seed, previous]
+        identity += [stage.network, identifying(stage.distinct), stage.stage.essence()]
+        if stage.episodic:
+            identity += [protocol.shots, rules.min_area, rules.sampler, rules.novel_images]
+            identity += [judged_on.hash, fold.test_rules] if rules.checkpoint == "best" else []
+        name = slug(f"{protocol.name if stage.episodic else protocol.benchmark_name}-fold{fold.number}")
+        parent = options.out / "checkpoints" / slug(stage.network) / f"{name}-{digest(identity)}"
+        folder = _code_folder(parent, stage, options.changed_code)
+        header = Training(
+            network=stage.network,
+            code=folder.name,
+            settings=stage.settings,
+            recipe=plan.recipe,
+            stages=stages,
+            changes=plan.changes | changed_rules,
+            purpose=protocol.purpose,
+            classes=fold.class_pairs(fold.base),
+            data_hash=protocol.train.hash,
+            images=len(protocol.train.areas),
+            seed=seed,
+        )
+        yield (slot := Slot(folder, stage, header))
+        if not slot.weights.exists():
+            return
+        previous = file_digest(slot.weights)
+
+
+def _code_folder(parent: Path, stage: StagePlan, changed_code: str) -> Path:
+    """Each version of the code trains in a folder of its own, so that no weights are ever overwritten."""
+    own = parent / stage.code
+    if changed_code == "retrain" or (own / WEIGHTS).exists():
+        return own
+    finished = max(parent.glob(f"*/{WEIGHTS}"), key=lambda file: file.stat().st_mtime_ns, default=None)
+    if finished and changed_code == "reuse":
+        return finished.parent
+    if (own / SNAPSHOT).exists() or not (earlier := finished or next(parent.glob(f"*/{SNAPSHOT}"), None)):
+        return own
+    reuse = ", or --changed-code reuse to score them with the present code" if finished else ""
+    raise UserError(
+        f"The code of '{stage.network}' has changed since {earlier} was trained. Pass --changed-code retrain to train "
+        f"from the start (those weights are kept){reuse}."
+    )

@@ -1,0 +1,60 @@
+"""Finds and checks the file that `--checkpoint` names. Nothing here imports torch."""
+
+import glob
+from pathlib import Path
+
+from protocols import checkpoints
+from protocols.checkpoints import Training
+from protocols.options import Options
+from protocols.plans import Plan
+from protocols.protocol import Fold
+from protocols.slots import SNAPSHOT
+from registry import UserError
+
+
+def find_checkpoint(template: str, method: str, fold: int) -> tuple[Path, Training | None]:
+    """The file for a method and a fold, and its header if it is ours."""
+    path = Path(template.replace("{method}", method).replace("{fold}", str(fold))).expanduser()
+    matches = [path] if path.is_file() else sorted(filter(Path.is_file, map(Path, glob.glob(str(path)))))  # noqa: PTH207
+    if not matches:
+        raise UserError(f"There is no checkpoint file {path}. Correct --checkpoint, or drop it to train.")
+    if len(matches) > 1:
+        raise UserError(f"{path} matches both {matches[0]} and {matches[1]}. Make --checkpoint match one file.")
+    (path,) = matches
+    if path.name == SNAPSHOT:
+        raise UserError(f"{path} belongs to an unfinished training. Repeat that run's command to finish it.")
+    text = checkpoints.read_header(path) if checkpoints.is_safetensors(path) else None
+    if text is None:
+        return path, None
+    header = Training.from_json(text, origin=path)
+    if header.network != method:
+        raise UserError(
+            f"{path} holds weights of '{header.network}', not of '{method}'. Give a checkpoint of '{method}', or put "
+            "{method} in the path."
+        )
+    return path, header
+
+
+def check_checkpoint(path: Path, header: Training | None, plan: Plan, fold: Fold, options: Options) -> None:
+    """Refuses a checkpoint that may have seen the tested classes, or that its row would misdescribe."""
+    if header is None:
+        folds = set(options.folds or range(len(fold.protocol.benchmark.folds)))
+        if len(folds) > 1 and "{fold}" not in str(options.checkpoint):
+            raise UserError(
+                f"{path} does not record the fold that it was trained for. Name that fold with --folds, or put "
+                "{fold} in the path."
+            )
+        return
+    if seen := [pair for pair in fold.class_pairs(fold.tested) if pair in header.classes]:
+        raise UserError(
+            f"{path} was trained on classes that {fold} tests: {', '.join(name for _, name in seen)}. Score it on its "
+            "own fold with --folds, or put {fold} in the path."
+        )
+    for key in ("backbone", "weights"):
+        if key in plan.changes:
+            raise UserError(f"{path} brings its own encoder, trained with {key}={header.settings[key]}. Drop {key}.")
+    if header.code != plan.code and options.changed_code != "reuse":
+        raise UserError(
+            f"The code of '{plan.method}' has changed since {path} was trained. Pass --changed-code reuse to score it "
+            "with the present code, or drop --checkpoint to retrain."
+        )
