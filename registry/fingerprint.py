@@ -108,4 +108,6 @@ def _is_library(top: str) -> bool:
     if spec is None:
         return True
     place = Path(spec.origin or next(iter(spec.submodule_search_locations or ()), "")).resolve()
-    return bool({"site-packages", "dist-packages"} & set(place.parts)) or any(map(place.is_relative_to, LIBRARIES))
+    beside = place.parents[1] if place.stem == "__init__" else place.parent
+    installed = {"site-packages", "dist-packages"} & set(place.parts) or any(beside.glob("*.dist-info"))
+    return bool(installed) or any(map(place.is_relative_to, LIBRARIES))

@@ -88,7 +88,6 @@ def test_a_checkpoint_gives_its_runs_counts(name, bench):
 @pytest.mark.parametrize("name", TRAINED)
 def test_four_steps_equal_two_a_crash_and_two_more(name, recipe, bench, monkeypatch):
     settings, options = {"train.steps": 4}, {"recipe": recipe, "device": "cpu", "episodes": 2}
-    monkeypatch.setattr("protocols.execute.rehearse", lambda *_: None)
     bench.run(name, settings, out=bench.out / "whole", **options)
     whole = [file.read_bytes() for file in sorted(bench.out.glob("whole/**/weights.safetensors"))]
 
@@ -100,6 +99,7 @@ def test_four_steps_equal_two_a_crash_and_two_more(name, recipe, bench, monkeypa
             raise SystemExit
         return learn(trainer, *arguments)
 
+    monkeypatch.setattr("protocols.execute.rehearse", lambda *_: None)  # its steps would be counted
     monkeypatch.setattr("protocols.train.SNAPSHOT_SECONDS", 0)
     monkeypatch.setattr(Trainer, "learn", crashing)
     for _ in whole:

@@ -53,6 +53,15 @@ def test_boundary_closeness_by_hand():
         assert closeness[place] == pytest.approx(math.exp(-distance / 25))
 
 
+def test_boundary_closeness_is_the_same_in_every_call():
+    """OpenCV's distances vary in their last bits with where its buffers lie, which would break exact resuming."""
+    masks, kept = torch.zeros(1, 64, 64, dtype=torch.long), []
+    masks[0, 20:30, 9] = 1
+    for size in range(100):
+        kept += [np.zeros(7 * size + 1, np.uint8), losses.boundary_closeness(masks)]
+    assert all(torch.equal(each, kept[1]) for each in kept[1::2])
+
+
 def test_cross_entropies_match_torch():
     logits, weights = torch.randn(2, 2, 5, 5), torch.rand(2, 9, 9)
     masks = torch.from_numpy(np.random.RandomState(0).choice([0, 1, 255], (2, 9, 9)))

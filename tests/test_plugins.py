@@ -1,6 +1,7 @@
 """Methods from outside the project, and what happens when a method's code is edited."""
 
 import csv
+import os
 import shutil
 
 import pytest
@@ -26,7 +27,7 @@ def test_an_installed_package_announces_its_method(bench, tmp_path):
     (info := tmp_path / "theirs-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: theirs\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[fssbench.methods]\nnearest = their_package\n")
-    path = f"{tmp_path}:{ROOT}"
+    path = os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])
     assert "Plug-in from their_package" in python("-m", "protocols.run", "--list", PYTHONPATH=path).stdout
     argv = [word.replace(str(EXAMPLE), "nearest") for word in bench.argv(str(EXAMPLE))]
     assert "nearest" in python("-m", "protocols.run", *argv, PYTHONPATH=path).stdout
