@@ -20,13 +20,13 @@ class NetworkSettings(Record):
     """The settings that every network has. Users change one with `--set <field>=…`.
 
     Attributes:
-        backbone: A timm model name.
+        backbone: The encoder's name, by which tables group their rows. For our encoders, a timm model name.
         weights: `pretrained` (timm's, for that name), `random`, or the path of a file of encoder weights.
         size: The input's side in pixels. Unless a recipe sets it, it is the benchmark's.
         normalisation: The pixel statistics: those of the pretrained `weights`, or `imagenet`'s, as the papers have it.
     """
 
-    backbone: str
+    backbone: str = "none"
     weights: str = "pretrained"
     size: int = Field(256, ge=32, le=2048)
     normalisation: Literal["weights", "imagenet"] = "weights"

@@ -148,6 +148,14 @@ def test_every_recipe_builds_and_takes_a_step(name, dataset, recipe, bench, monk
         assert not torch.equal(last, before)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("name", TRAINED)
+def test_training_in_each_precision(name, precision, bench):
+    (result,) = bench.run(name, {"train.precision": precision}, episodes=2)
+    assert result.model.trained_on.endswith(precision)
+    assert all(tensor.isfinite().all() for tensor in checkpoints.read_tensors(bench.checkpoints()[-1]).values())
+
+
 def test_loading_is_strict(tmp_path):
     method = build("baseline")
     with pytest.raises(UserError, match=r"lacks upsampler\.layers\.6\.bias \(and 1 more\)"):

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from protocols.run import main
+from protocols.run import main, run
 from registry import METHODS, UserError
 from registry.catalogue import Catalogue
 from registry.fingerprint import fingerprint
@@ -20,6 +20,25 @@ def test_the_example_is_short_and_learns(bench):
     (untrained,), (trained,) = (bench.run(EXAMPLE, {"train.steps": steps}) for steps in (0, 5))
     assert trained.model.weights_hash != untrained.model.weights_hash
     assert trained.scores.miou > 50  # calling everything the target scores about 40 on these tiles
+
+
+def test_the_smallest_method_has_no_settings_and_no_encoder(bench, tmp_path):
+    (plugin := tmp_path / "everything.py").write_text("""
+import torch
+from registry import METHODS
+from registry.method import Method, Prediction
+
+@METHODS.register("../everything")
+class Everything(Method):
+    def encode(self, images):
+        return {"mean": images.mean(dim=(2, 3))}
+
+    def segment(self, episodes):
+        return Prediction(torch.tensor([0.0, 1.0]).view(1, 2, 1, 1).expand(len(episodes.seeds), -1, -1, -1))
+""")
+    (result,) = run(str(plugin), "isaid-1shot", data=bench.data, out=bench.out, folds=[0], episodes=9, device="cpu")
+    assert all(row.false_negative == row.true_negative == 0 < row.true_positive for row in result.counts)
+    assert [file.parent.name for file in bench.results()] == ["_everything"]
 
 
 def test_an_installed_package_announces_its_method(bench, tmp_path):
