@@ -62,20 +62,15 @@ def _label(colour: tuple[int, int, int], colours: Colours) -> int | None:
 
 
 def _from_palette(image: Image.Image, colours: Colours) -> np.ndarray:
-    """The indices are the ids, unless the palette shows that an editor has renumbered them."""
-    indices = np.asarray(image)
-    palette = (image.getpalette() or []) + [0] * 768
-    used = np.flatnonzero(np.bincount(indices.ravel())).tolist()
-    ids = [
-        IGNORE if i == IGNORE else _label((palette[3 * i], palette[3 * i + 1], palette[3 * i + 2]), colours)
-        for i in used
-    ]
-    known = {*colours.values(), IGNORE}
-    if len(set(ids)) < len(used) or not known.issuperset(ids) or (ids == [0] and not any(palette)):
+    """The indices are the ids, unless every colour in the palette stands for a label, as after an editor renumbers."""
+    indices, values = np.asarray(image), image.getpalette() or []
+    ids = [_label(colour, colours) for colour in zip(values[::3], values[1::3], values[2::3], strict=True)]
+    if not any(values) or not {*colours.values(), IGNORE}.issuperset(ids):
         return indices
-    table = np.zeros(256, dtype=np.uint8)
-    table[used] = np.array(ids)
-    return table[indices]
+    table = np.arange(256, dtype=np.uint8)
+    table[: min(len(ids), IGNORE)] = np.array(ids[:IGNORE])
+    used = np.flatnonzero(np.bincount(indices.ravel()))
+    return table[indices] if len(set(table[used])) == len(used) else indices
 
 
 @contextmanager

@@ -59,6 +59,7 @@ class Steps:
             for group in groups:
                 with torch.set_grad_enabled(self.unlabelled_gradient or group[0].role != "unlabelled"):
                     rows.update(self._in_role(group, self._encode(group, loaded), loaded))
+            torch.clear_autocast_cache()  # a weight that was first cast without gradients would get none later
         else:
             rows = self._cached(dict.fromkeys(use for cast in casts for use in cast.uses), load)
         query, supports, unlabelled = (_by_episode(role, rows) for role in roles)

@@ -26,7 +26,7 @@ from protocols.loading import chunks, prefetch, threads
 from protocols.sampling import draw_seed
 from protocols.slots import Slot
 from registry import UserError
-from registry.storage import write_text
+from registry.storage import discard_partial, write_text
 
 SNAPSHOT_SECONDS = 60.0
 
@@ -93,10 +93,11 @@ class Trainer:
         """Trains to the end, from the slot's snapshot if it has one, and writes its checkpoint.
 
         Args:
-            slot: Where to.
+            slot: Where to. The caller holds its lock.
             label: For the progress bar.
             judge: Scores the network. If given, it is called after each epoch, and the best weights are the result.
         """
+        discard_partial(slot.folder)
         if slot.snapshot.exists():
             self._resume(slot)
         lessons, size, epoch = self.lessons, self.stage.batch, self.stage.epoch_steps(self.lessons.images)

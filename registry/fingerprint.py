@@ -69,13 +69,22 @@ def fingerprint(cls: type) -> Fingerprint:
 def _read(file: Path, package: str) -> tuple[str, str, list[str]]:
     """The digests of a file's bytes and of its program, and what it imports."""
     source = file.read_bytes()
-    tree = _WithoutDocstrings().visit(ast.parse(source))
-    return digest(source), digest(ast.unparse(tree)), list(_imports(tree, package))
+    tree = ast.parse(source)
+    return digest(source), digest(_program(tree)), list(_imports(tree, package))
 
 
-class _WithoutDocstrings(ast.NodeTransformer):
-    def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
-        return None if isinstance(node.value, ast.Constant) else node
+def _program(node: object) -> object:
+    """A syntax tree as JSON, without docstrings, and without the empty fields in which Python's versions differ."""
+    if isinstance(node, list):
+        return [_program(each) for each in node if not _is_docstring(each)]
+    if isinstance(node, ast.AST):
+        fields = {name: _program(value) for name, value in ast.iter_fields(node) if value is not None}
+        return [type(node).__name__, {name: value for name, value in fields.items() if value != []}]
+    return repr(node)
+
+
+def _is_docstring(node: object) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
 def _imports(tree: ast.AST, package: str) -> Iterator[str]:

@@ -31,6 +31,12 @@ def atomic(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def discard_partial(folder: Path) -> None:
+    """Removes what killed writers left in a folder. Call it only while no other process can write there."""
+    for scratch in folder.glob(".*.partial"):
+        scratch.unlink()
+
+
 def write_text(path: Path, text: str) -> None:
     """Writes UTF-8 atomically."""
     with atomic(path) as scratch:

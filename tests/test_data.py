@@ -46,6 +46,11 @@ def test_a_mask_reads_the_same_however_it_is_saved(form, tmp_path):
     assert read_labels(tmp_path / "mask.png", COLOURS).tolist() == LABELS.tolist()
 
 
+def test_a_palette_that_shows_the_last_class_as_white_keeps_it(tmp_path):
+    with_palette(np.array([[0, 15]], np.uint8), np.repeat(17 * np.arange(16), 3)).save(tmp_path / "mask.png")
+    assert read_labels(tmp_path / "mask.png", COLOURS).tolist() == [[0, 15]]
+
+
 @pytest.mark.parametrize("mode", ["L", "RGBA", "CMYK", "P"])
 def test_images_become_rgb(mode, tmp_path):
     Image.new("RGB", (3, 2), (102, 102, 102)).convert(mode).save(tmp_path / "image.tif")

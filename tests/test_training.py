@@ -61,6 +61,11 @@ def test_gradients_can_be_kept_from_unlabelled_images(bench):
     torch.testing.assert_close(through["aad.beta"], around["aad.beta"])
 
 
+def test_a_layer_that_unlabelled_images_reach_first_still_trains_in_mixed_precision(bench):
+    job = bench.job("agmtr", PLAIN_SGD | {"train.precision": "bf16", "train.unlabelled_gradient": False})
+    assert one_step(job)["upsampler.layers.6.weight"].abs().max() > 1e-3
+
+
 def test_the_log_has_each_steps_terms(bench):
     bench.run("agmtr", {"train.steps": 3})
     rows = list(csv.DictReader(bench.checkpoints()[0].with_name("loss.csv").read_text().splitlines()))
@@ -88,10 +93,12 @@ sys.exit(protocols.run.main(sys.argv[1:]))"""
         process.send_signal(stop)
         assert b"Traceback" not in process.communicate()[1]
     assert (process.returncode, bench.checkpoints()) == (130 if stop == signal.SIGINT else -9, [])
+    (next(bench.out.glob("checkpoints/*/*/*")) / ".left.partial").touch()
     assert re.search(r"Training .* [1-9]\d*/60 \[00:00<\?", python("-m", "protocols.run", *argv).stderr)
     assert python("-m", "protocols.run", *argv, "--out", bench.out / "whole").returncode == 0
     (resumed,), (whole,) = bench.checkpoints(), bench.out.glob("whole/**/weights.safetensors")
     assert resumed.read_bytes() == whole.read_bytes()
+    assert not list(resumed.parent.glob("*.partial"))
     assert len(resumed.with_name("loss.csv").read_text().splitlines()) == 61
 
 
