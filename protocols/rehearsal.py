@@ -11,6 +11,7 @@ from protocols.jobs import Job
 from protocols.lessons import Lessons, lessons_for
 from protocols.loading import chunks, prefetch, threads
 from protocols.train import Position, Trainer
+from registry.method import Method
 
 LONG_SECONDS = 3600
 
@@ -32,6 +33,8 @@ def rehearse(jobs: Sequence[Job], hardware: Hardware) -> None:
 
 def _announce(jobs: Sequence[Job], hardware: Hardware) -> None:
     first, seconds, steps = jobs[0], 0.0, 0
+    if first.plan.recipe == "paper" and hardware.device.type == "cpu":
+        say(f"Recipe paper is meant for a GPU, and --recipe quick for a CPU. Timing a few steps of {first.plan.title}.")
     for place, plan in enumerate(first.plan.stages):
         network, left = building.blank(first, plan).to(hardware.device), 0
         for job in jobs:
@@ -54,13 +57,18 @@ def _announce(jobs: Sequence[Job], hardware: Hardware) -> None:
 
 def _seconds_per_item(lessons: Lessons) -> float:
     """Times a few small steps, loading included. They change the network, which must then be thrown away."""
-    on_cpu = lessons.hardware.device.type == "cpu"
-    count, trainer = min(2, lessons.stage.batch) if on_cpu else lessons.stage.batch, Trainer(lessons)
+    stage, trainer = lessons.stage, Trainer(lessons)
+    count = stage.batch
+    if lessons.hardware.device.type == "cpu":  # as few as a step can take, so that the answer comes at once
+        count = min(count, 1 if isinstance(lessons.network, Method) else 2)
+    began = time.perf_counter()
     with threads(lessons.hardware.workers) as pool:
-        for items in chunks(list(lessons.items(range(3 * count))), count):
+        times = []
+        for items in chunks(list(lessons.items(range(4 * count))), count):
             start = time.perf_counter()
             trainer.learn(*next(prefetch(pool, [items], lessons.needs, lessons.load)))
             trainer.step = 0
-            if (elapsed := time.perf_counter() - start) > 3 and on_cpu:
-                break  # long enough for the warm-up not to matter
-    return elapsed / count
+            times.append(time.perf_counter() - start)
+            if len(times) > 1 and time.perf_counter() - began > 2:  # the first only warms up
+                break
+    return min(times) / count

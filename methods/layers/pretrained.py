@@ -1,5 +1,6 @@
 """What all timm encoders share: construction, normalisation and pretrained weights."""
 
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -61,7 +62,7 @@ class TimmEncoder(Encoder):
                 if lacking := [key for key in self.model.state_dict() if not torch.equal(state[key], again[key])]:
                     raise ValueError(f"it lacks {lacking[0]}")
         except Exception as error:  # the hub's clients and the file readers share no base class
-            cause = str(error).strip().partition("\n")[0][:160].rstrip(".: ")
+            cause = textwrap.shorten(str(error).strip().partition("\n")[0].partition(". ")[0], 160).rstrip(".: ")
             if overlay:
                 raise UserError(
                     f"{weights} does not hold weights for '{backbone}' ({cause}). Give timm's file for that model."
