@@ -3,13 +3,14 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import islice
 
 from protocols import building
 from protocols.console import duration, say
 from protocols.hardware import Hardware
 from protocols.jobs import Job
 from protocols.lessons import Lessons, lessons_for
-from protocols.loading import chunks, prefetch, threads
+from protocols.loading import prefetch, threads
 from protocols.train import Position, Trainer
 from registry.method import Method
 
@@ -57,18 +58,16 @@ def _announce(jobs: Sequence[Job], hardware: Hardware) -> None:
 
 def _seconds_per_item(lessons: Lessons) -> float:
     """Times a few small steps, loading included. They change the network, which must then be thrown away."""
-    stage, trainer = lessons.stage, Trainer(lessons)
-    count = stage.batch
-    if lessons.hardware.device.type == "cpu":  # as few as a step can take, so that the answer comes at once
-        count = min(count, 1 if isinstance(lessons.network, Method) else 2)
-    began = time.perf_counter()
+    batch, trainer = lessons.stage.batch, Trainer(lessons)
+    fewest = min(batch, 1 if isinstance(lessons.network, Method) else 2)
+    items = iter(lessons.items(range(2 * (fewest + batch))))
     with threads(lessons.hardware.workers) as pool:
-        times = []
-        for items in chunks(list(lessons.items(range(4 * count))), count):
-            start = time.perf_counter()
-            trainer.learn(*next(prefetch(pool, [items], lessons.needs, lessons.load)))
-            trainer.step = 0
-            times.append(time.perf_counter() - start)
-            if len(times) > 1 and time.perf_counter() - began > 2:  # the first only warms up
-                break
-    return min(times) / count
+
+        def timed(count: int) -> float:
+            start, trainer.step = time.perf_counter(), 0
+            trainer.learn(*next(prefetch(pool, [list(islice(items, count))], lessons.needs, lessons.load)))
+            return (time.perf_counter() - start) / count
+
+        seconds = min(timed(fewest), timed(fewest))  # the first warms up
+        # A whole batch is more exact, where it does not keep the user waiting.
+        return min(timed(batch), timed(batch)) if seconds * batch < 2 else seconds
