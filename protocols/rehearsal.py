@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import islice
 
+from torch import nn
+
 from protocols import building
 from protocols.console import duration, say
 from protocols.hardware import Hardware
@@ -12,7 +14,6 @@ from protocols.jobs import Job
 from protocols.lessons import Lessons, lessons_for
 from protocols.loading import prefetch, threads
 from protocols.train import Position, Trainer
-from registry.method import Method
 
 LONG_SECONDS = 3600
 
@@ -59,7 +60,8 @@ def _announce(jobs: Sequence[Job], hardware: Hardware) -> None:
 def _seconds_per_item(lessons: Lessons) -> float:
     """Times a few small steps, loading included. They change the network, which must then be thrown away."""
     batch, trainer = lessons.stage.batch, Trainer(lessons)
-    fewest = min(batch, 1 if isinstance(lessons.network, Method) else 2)
+    normalised = any(isinstance(module, nn.BatchNorm2d) for module in lessons.network.modules())
+    fewest = min(batch, 2 if normalised else 1)
     items = iter(lessons.items(range(2 * (fewest + batch))))
     with threads(lessons.hardware.workers) as pool:
 

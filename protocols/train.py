@@ -68,8 +68,7 @@ class Trainer:
             group["lr"] = rate * group["factor"]
         totals: dict[str, Any] = defaultdict(float)
         for micro_batch in chunks(items, self.stage.micro_batch or len(items)):
-            with self.hardware.computing_in(self.precision):
-                terms = self.lessons.losses(micro_batch, loaded, self.step / self.steps)
+            terms = self._losses(micro_batch, loaded)
             share = len(micro_batch) / len(items)
             self.scaler.scale(torch.stack([term.float() for term in terms.values()]).sum() * share).backward()
             for name, term in terms.items():
@@ -134,6 +133,18 @@ class Trainer:
         header = slot.header.model_copy(update={"hardware": f"{self.hardware.name}, {self.precision}"})
         checkpoints.save(slot.weights, self.best_state or self.network.state_dict(), header)
         slot.snapshot.unlink(missing_ok=True)
+
+    def _losses(self, items: Sequence[Any], loaded: Mapping[Any, Any]) -> dict[str, Tensor]:
+        try:
+            with self.hardware.computing_in(self.precision):
+                return self.lessons.losses(items, loaded, self.step / self.steps)
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            raise UserError(
+                f"The batch norm of {type(self.network).__name__} needs two items at a time. Raise train.batch, and "
+                "make train.micro_batch a divisor of it above 1."
+            ) from None
 
     def _optimiser(self) -> torch.optim.Optimizer:
         stage = self.stage

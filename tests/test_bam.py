@@ -46,7 +46,3 @@ def test_apm_and_bam_train_one_pspnet_and_leave_it_unchanged(bench):
 def test_one_stage_can_be_changed_alone(bench):
     stages = bench.job("bam", {"train.lr": 0.5, "train.base.steps": 7}).plan.stages
     assert [(plan.stage.steps, plan.stage.lr) for plan in stages] == [(7, 0.5), (2, 0.5)]
-
-
-def test_a_batch_of_one_is_explained(bench, capsys):
-    assert "train.base.batch" in bench.refusal(capsys, "bam", "train.batch=1")

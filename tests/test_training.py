@@ -112,6 +112,11 @@ def test_the_best_checkpoint_is_an_option_that_tables_mark(bench, monkeypatch):
     assert "Checkpoint chosen on the test episodes" in (bench.out / "tables/isaid.csv").read_text()
 
 
+@pytest.mark.parametrize("name", ["bam", "protoformer"])
+def test_a_batch_too_small_for_batch_norm_is_explained(name, bench, capsys):
+    assert "Raise train.batch" in bench.refusal(capsys, name, "train.batch=1")
+
+
 def test_divergence_stops_the_run(bench, capsys):
     message = bench.refusal(capsys, "baseline", "train.lr=1e30", "train.steps=5", "train.clip=none")
     assert re.match(r"Training diverged .* Lower train\.lr", message)

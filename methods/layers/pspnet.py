@@ -6,7 +6,7 @@ from torch.nn import functional
 from methods.layers.cnn import CNN
 from methods.layers.convs import classifier, concatenate, conv_relu
 from methods.layers.matching import resize
-from registry import IGNORE, UserError
+from registry import IGNORE
 from registry.network import NetworkSettings, Segmenter, Task
 from registry.recipes import Stage
 
@@ -55,11 +55,6 @@ class PSPNet(Segmenter):
         self.head = PyramidHead(self.encoder.widths[2], task.base_classes)
 
     def losses(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        if len(images) < 2:
-            raise UserError(
-                "PSPNet's batch norm needs two images at a time. Raise train.base.batch, and make "
-                "train.base.micro_batch a divisor of it above 1."
-            )
         logits = self.head(self.encoder.high(self.encoder.middle(images)[1]))
         return {
             "main": functional.cross_entropy(resize(logits.float(), labels.shape[-2:]), labels, ignore_index=IGNORE)
