@@ -48,7 +48,7 @@ def _jobs(methods: Sequence[str], name: str, options: Options) -> Iterator[Job]:
     }
     protocol = Protocol(name, options.data, rules, validate=options.validation)
     recipe, template = options.recipe or protocol.benchmark.recipe, options.checkpoint
-    folds = [protocol.fold(number) for number in dict.fromkeys(options.folds or range(len(protocol.benchmark.folds)))]
+    folds = [protocol.fold(number) for number in protocol.fold_numbers(options.folds)]
     count = options.episodes or protocol.benchmark.episodes
 
     for fold in folds:

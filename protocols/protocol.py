@@ -1,7 +1,7 @@
 """A protocol, and what each of its folds trains and tests on."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -63,6 +63,10 @@ class Protocol:
         """The rules that the user changed: those that move only training, or those that move the test."""
         changed = self.rules.changes_from(self.benchmark.rules)
         return {key: value for key, value in changed.items() if (key in Rules.TRAINING_ONLY) == training_only}
+
+    def fold_numbers(self, chosen: Sequence[int]) -> list[int]:
+        """The chosen folds, once each; all of them if none is chosen."""
+        return list(dict.fromkeys(chosen or range(len(self.benchmark.folds))))
 
     def fold(self, number: int) -> "Fold":
         """The fold of that number."""

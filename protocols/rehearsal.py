@@ -41,12 +41,8 @@ def _announce(jobs: Sequence[Job], hardware: Hardware) -> None:
         network, left = building.blank(first, plan).to(hardware.device), 0
         for job in jobs:
             lessons = lessons_for(network, job.fold, plan.stage, job.train_seed, hardware)
-            left += plan.stage.length(lessons.images)
-            for slot in list(job.slots())[place : place + 1]:
-                if slot.weights.exists():
-                    left -= plan.stage.length(lessons.images)
-                elif slot.snapshot.exists():
-                    left -= Position.of(slot.snapshot).step
+            length = plan.stage.length(lessons.images)
+            left += length - _steps_taken(job, place, length)
         if left:
             steps, seconds = steps + left, seconds + left * plan.stage.batch * _seconds_per_item(lessons)
     long = seconds > LONG_SECONDS and first.plan.recipe != "quick"
@@ -55,6 +51,15 @@ def _announce(jobs: Sequence[Job], hardware: Hardware) -> None:
         f"to go, about {duration(seconds)} on {hardware.name}."
         + (" For a result in minutes, stop and use --recipe quick." if long else "")
     )
+
+
+def _steps_taken(job: Job, place: int, length: int) -> int:
+    slot = next(islice(job.slots(), place, None), None)
+    if slot is None:
+        return 0
+    if slot.weights.exists():
+        return length
+    return Position.of(slot.snapshot).step if slot.snapshot.exists() else 0
 
 
 def _seconds_per_item(lessons: Lessons) -> float:

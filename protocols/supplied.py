@@ -38,8 +38,7 @@ def find_checkpoint(template: str, method: str, fold: int) -> tuple[Path, Traini
 def check_checkpoint(path: Path, header: Training | None, plan: Plan, fold: Fold, options: Options) -> None:
     """Refuses a checkpoint that may have seen the tested classes, or that its row would misdescribe."""
     if header is None:
-        folds = set(options.folds or range(len(fold.protocol.benchmark.folds)))
-        if len(folds) > 1 and "{fold}" not in str(options.checkpoint):
+        if len(fold.protocol.fold_numbers(options.folds)) > 1 and "{fold}" not in str(options.checkpoint):
             raise UserError(
                 f"{path} does not record the fold that it was trained for. Name that fold with --folds, or put "
                 "{fold} in the path."
