@@ -11,7 +11,8 @@ import cv2
 import numpy as np
 
 from registry import IGNORE
-from registry.frame import Frame, resize_labels
+from registry.frame import Frame
+from registry.labels import resize_labels
 
 MEAN_COLOUR = (124, 116, 104)
 Pair = tuple[np.ndarray, np.ndarray]

@@ -18,11 +18,11 @@ from registry.network import Network, Task
 
 
 def blank(job: Job, stage: StagePlan | None = None) -> Any:
-    """The job's method, or the part that a stage trains, with seeded random weights."""
+    """The job's method, or the network that a stage trains, with seeded random weights."""
     cls, settings = METHODS.get(job.plan.method), job.plan.settings
     check_imported(cls, job.plan.code)
-    if stage is not None and not stage.episodic:
-        cls, settings = cls.parts[stage.name], stage.settings
+    if stage is not None:
+        cls, settings = cls if stage.episodic else cls.parts[stage.name], stage.settings
     base_classes = len(job.header.classes) if job.header else job.plan.base_classes or len(job.fold.base)
     torch.manual_seed(job.train_seed % 2**63)
     return cls(cls.Settings.parse(settings), Task(job.fold.protocol.shots, base_classes))
@@ -35,9 +35,12 @@ def pretrained(network: Any) -> Any:
     return network
 
 
-def after(job: Job, finished: Sequence[Slot]) -> Method:
-    """The method as those stages leave it. Pretrained weights are fetched only if no checkpoint replaces them."""
-    method = blank(job)
+def after(job: Job, finished: Sequence[Slot], stage: StagePlan | None = None) -> Method:
+    """The method as those stages leave it, for the next `stage` or for scoring.
+
+    Pretrained weights are fetched only if no checkpoint replaces them.
+    """
+    method = blank(job, stage)
     last = max((place for place, slot in enumerate(finished) if slot.plan.episodic), default=None)
     if last is None:
         pretrained(method)

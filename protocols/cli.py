@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 VERBS = {
     "run": ("protocols.run", "train what is missing, evaluate, and write tables"),
+    "prepare": ("protocols.prepare", "make a data set ready from its publisher's files"),
+    "check": ("protocols.check", "check a protocol's data, and count its images"),
     "tables": ("reports.tables", "write the tables of a results folder again"),
 }
 

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from protocols.cache import FeatureCache
+from protocols.folds import Fold
 from protocols.hardware import Hardware
 from protocols.loading import Cast, Loaded, Loader, Use, chunks, prefetch, threads
-from protocols.protocol import Fold
 from protocols.steps import Steps, to_device
 from registry import UserError
 from registry.episodes import Episode
-from registry.frame import Frame, resize_labels
+from registry.frame import Frame
+from registry.labels import resize_labels
 from registry.method import Method
 from registry.metrics import Counts
 
@@ -48,7 +49,7 @@ def evaluate(
     They run in order of class and query, so that an image's features are reused soon and then dropped.
     """
     split, frame, score_size = fold.protocol.test.split, method.frame, fold.protocol.rules.score_size
-    loader = Loader(method.eval(), split, fold.test_sampler)
+    loader = Loader(method.eval(), split, fold.test_sampler, supports=fold.protocol.supports)
     batches = chunks([loader.cast(episode, method.unlabelled) for episode in sorted(episodes)], hardware.batch_size)
     schedule = _schedule(batches)
     steps = Steps(method, hardware.device, FeatureCache(hardware.cache_bytes, schedule), hardware.batch_size)

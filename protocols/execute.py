@@ -42,7 +42,9 @@ def _train(job: Job, hardware: Hardware) -> None:
     for slot in job.slots():
         if not slot.weights.exists():
             plan = slot.plan
-            network = building.after(job, finished) if plan.episodic else building.pretrained(building.blank(job, plan))
+            network = (
+                building.after(job, finished, plan) if plan.episodic else building.pretrained(building.blank(job, plan))
+            )
             with exclusive(slot.folder / ".lock", job):
                 if not slot.weights.exists():
                     _train_stage(job, slot, network.to(hardware.device), hardware)
@@ -54,7 +56,7 @@ def _train_stage(job: Job, slot: Slot, network: Method, hardware: Hardware) -> N
     if slot.plan.episodic:
         if fold.train_sampler.scarce:
             say(f"Left out of training on {fold}, for too few images: {fold.describe_scarce(fold.train_sampler)}.")
-        if fold.protocol.rules.checkpoint == "best":
+        if fold.protocol.source.rules.checkpoint == "best":
             judge = partial(_miou, network, job, hardware)
     trainer = Trainer(lessons_for(network, fold, slot.plan.stage, job.train_seed, hardware))
     stage = f" ({slot.plan.name})" if len(job.plan.stages) > 1 else ""

@@ -1,6 +1,6 @@
 """From a request to its results."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,8 @@ from registry.results import Result
 
 def jobs_for(methods: Sequence[str], protocols: Sequence[str], options: Options) -> list[Job]:
     """A job for each protocol, fold, method and training seed, with its data and its checkpoint checked."""
-    names = list(dict.fromkeys(name for method in methods for name in _names(method)))
-    return [job for name in dict.fromkeys(protocols) for job in _jobs(names, name, options)]
+    names = list(dict.fromkeys(name for method in methods for name in _names(str(method))))
+    return [job for name in dict.fromkeys(map(str, protocols)) for job in _jobs(names, name, options)]
 
 
 def results_for(methods: Sequence[str], protocols: Sequence[str], options: Options) -> list[Result]:
@@ -39,25 +39,36 @@ def _names(method: str) -> list[str]:
     return METHODS.add_file(Path(method)) if method.endswith(".py") else [METHODS.entry(method).name]
 
 
+def protocol_for(name: str, data: Path, settings: Mapping[str, Any], *, validate: bool = False) -> Protocol:
+    """The protocol of that name, under the settings that begin with `protocol.` or `test.protocol.`."""
+    rules, test_rules = (
+        {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}
+        for prefix in ("protocol.", "test.protocol.")
+    )
+    return Protocol(str(name), data, rules, validate=validate, test_overrides=test_rules)
+
+
 def _jobs(methods: Sequence[str], name: str, options: Options) -> Iterator[Job]:
-    overrides = dict(options.settings)
+    overrides = {
+        key: value for key, value in options.settings.items() if not key.removeprefix("test.").startswith("protocol.")
+    }
     if options.backbone is not None and overrides.setdefault("backbone", options.backbone) != options.backbone:
         raise UserError("--backbone and --set backbone=… disagree. Give one of them.")
-    rules = {
-        key.removeprefix("protocol."): overrides.pop(key) for key in options.settings if key.startswith("protocol.")
-    }
-    protocol = Protocol(name, options.data, rules, validate=options.validation)
+    protocol = protocol_for(name, options.data, options.settings, validate=options.validation)
     recipe, template = options.recipe or protocol.benchmark.recipe, options.checkpoint
     folds = [protocol.fold(number) for number in protocol.fold_numbers(options.folds)]
     count = options.episodes or protocol.benchmark.episodes
 
     for fold in folds:
         lists = [fold.episodes(seed, count) for seed in dict.fromkeys(options.seeds)]
+        if fold.test_sampler.scarce:
+            say(f"Left out of {fold}, for too few images: {fold.describe_scarce(fold.test_sampler)}.")
         found = {
             method: find_checkpoint(template, method, fold.number) if template else (None, None) for method in methods
         }
         plans = [
-            make_plan(method, protocol, recipe, overrides, header or path) for method, (path, header) in found.items()
+            make_plan(method, protocol.terms, recipe, overrides, header or path)
+            for method, (path, header) in found.items()
         ]
         _check_known(overrides, plans, report=fold is folds[0])
         for plan, (path, header) in zip(plans, found.values(), strict=True):

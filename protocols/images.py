@@ -1,63 +1,135 @@
-"""Image and mask files to arrays."""
+"""Image and mask files to arrays, the way up that a viewer shows them."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from registry import IGNORE, UserError
+from registry.storage import atomic
 
 MAX_PIXELS = 8192 * 8192
+MAX_SCENE_PIXELS = 20_000 * 20_000
+"""The limit for scenes that are about to be cut into tiles."""
 SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp"})
-Colours = Mapping[tuple[int, int, int], int]
+Colour = tuple[int, int, int]
+Colours = Mapping[Colour, int]
+
+if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit lies below that of a scene
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_SCENE_PIXELS)
 
 
-def image_files(folder: Path) -> list[Path]:
-    """The folder's images in name order, without hidden files."""
-    names = sorted(file.name for file in folder.iterdir())
-    return [folder / name for name in names if name[0] != "." and name[name.rfind(".") :].lower() in SUFFIXES]
-
-
-def read_image(path: Path) -> np.ndarray:
+def read_image(path: Path, *, scene: bool = False) -> np.ndarray:
     """`(H, W, 3)` uint8 RGB."""
-    with _opened(path) as image:
+    with _opened(path, scene) as image:
         if image.mode.startswith(("I", "F")):
             raise UserError(
                 f"{path} has more than 8 bits a sample, and no one scaling suits all such images. Convert it to 8 bits."
             )
-        return np.asarray(image.convert("RGB"))
+        return _rgb(image)
 
 
-def read_labels(path: Path, colours: Colours) -> np.ndarray:
+def read_labels(path: Path, colours: Colours, *, scene: bool = False, painted: bool = False) -> np.ndarray:
     """`(H, W)` class ids from a grey, 16-bit, palette or RGB mask.
 
     Args:
         path: The mask. Its pixels hold ids, or the classes' colours.
         colours: The id of each colour, background included. Grey stands for the id of that value.
+        scene: Whether the limit for scenes applies.
+        painted: Whether only those colours count, and no index or grey stands for an id.
     """
-    with _opened(path) as image:
-        if image.mode == "P":
+    with _opened(path, scene) as image:
+        if image.mode == "P" and not painted:
             return _from_palette(image, colours)
+        if len(image.getbands()) < 3 and not painted:
+            return _grey(image)
+        pixels = _rgb(image)
+    labels = np.empty(pixels.shape[:2], np.uint8)
+    for top in range(0, len(labels), 512):
+        labels[top : top + 512] = _from_colours(pixels[top : top + 512], colours, path, painted)
+    return labels
+
+
+def read_binary(path: Path, *, scene: bool = False) -> np.ndarray:
+    """`(H, W)` bool: where a mask is at least half as bright as its brightest pixel.
+
+    That reads masks of 0 and 1 as well as those of 0 and 255 with grey edges or noise.
+    """
+    with _opened(path, scene) as image:
+        coloured = len(image.getbands()) >= 3 or (image.mode == "P" and any(image.getpalette() or ()))
+        values = np.asarray(image.convert("RGBA").convert("L")) if coloured else _grey(image)
+    return values >= max(1, (int(values.max()) + 1) // 2)
+
+
+def mask_values(path: Path) -> list[int | Colour]:
+    """What a mask holds: its ids, and those of its colours that are not grey."""
+    with _opened(path, False) as image:
         if len(image.getbands()) < 3:
-            labels = np.asarray(image.getchannel(0) if image.mode == "LA" else image)
-            return labels.astype(np.uint8) if labels.dtype == bool else labels
-        pixels = np.asarray(image.convert("RGB")).astype(np.uint32)
-    used, places = np.unique(pixels[..., 0] << 16 | pixels[..., 1] << 8 | pixels[..., 2], return_inverse=True)
+            return list(count_labels(_grey(image)))
+        colours = [_unpack(packed) for packed in np.unique(_pack(_rgb(image))).tolist()]
+    return [colour[0] if len(set(colour)) == 1 else colour for colour in colours]
+
+
+def count_labels(labels: np.ndarray) -> dict[int, int]:
+    """The pixels of each value that is present, in ascending order."""
+    starts, lengths = _runs(labels.ravel())
+    values, places = np.unique(labels.ravel()[starts], return_inverse=True)
+    return dict(zip(values.tolist(), np.bincount(places, lengths).astype(np.int64).tolist(), strict=True))
+
+
+def write_image(path: Path, pixels: np.ndarray) -> Path:
+    """Writes a uint8 array atomically, and returns the path: as JPEG if the path ends in .jpg, else as PNG."""
+    with atomic(path) as scratch:
+        if path.suffix == ".jpg":
+            Image.fromarray(pixels).save(scratch, "JPEG", quality=95)
+        else:
+            Image.fromarray(pixels).save(scratch, "PNG", compress_level=1)
+    return path
+
+
+def _rgb(image: Image.Image) -> np.ndarray:
+    if image.mode == "P":  # Pillow warns when it drops a palette's transparency in one step
+        image = image.convert("RGBA")
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _grey(image: Image.Image) -> np.ndarray:
+    values = np.asarray(image.getchannel(0) if image.mode == "LA" else image)
+    return values.astype(np.uint8) if values.dtype == bool else values
+
+
+def _runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The starts and lengths of the runs of equal values. A mask has few, so they are far quicker to sort."""
+    starts = np.concatenate([[0], np.flatnonzero(values[1:] != values[:-1]) + 1])
+    return starts, np.diff(starts, append=len(values))
+
+
+def _pack(pixels: np.ndarray) -> np.ndarray:
+    return (pixels[..., 0].astype(np.uint32) << 16 | pixels[..., 1].astype(np.uint32) << 8 | pixels[..., 2]).ravel()
+
+
+def _unpack(packed: int) -> Colour:
+    return packed >> 16, packed >> 8 & 255, packed & 255
+
+
+def _from_colours(pixels: np.ndarray, colours: Colours, path: Path, painted: bool) -> np.ndarray:
+    packed = _pack(pixels)
+    starts, lengths = _runs(packed)
+    used, places = np.unique(packed[starts], return_inverse=True)
     ids = []
-    for packed in used.tolist():
-        colour = (packed >> 16, packed >> 8 & 255, packed & 255)
-        if (label := _label(colour, colours)) is None:
+    for colour in map(_unpack, used.tolist()):
+        if (label := colours.get(colour) if painted else _label(colour, colours)) is None:
             raise UserError(
                 f"{path} has the colour {colour}, which is no class's. Repair the mask, and save it "
                 "without smoothing or lossy compression."
             )
         ids.append(label)
-    return np.array(ids, dtype=np.uint8)[places].reshape(pixels.shape[:2])
+    return np.array(ids, dtype=np.uint8)[places].repeat(lengths).reshape(pixels.shape[:2])
 
 
-def _label(colour: tuple[int, int, int], colours: Colours) -> int | None:
+def _label(colour: Colour, colours: Colours) -> int | None:
     return colours.get(colour, colour[0] if len(set(colour)) == 1 else None)
 
 
@@ -69,19 +141,23 @@ def _from_palette(image: Image.Image, colours: Colours) -> np.ndarray:
         return indices
     table = np.arange(256, dtype=np.uint8)
     table[: min(len(ids), IGNORE)] = np.array(ids[:IGNORE])
-    used = np.flatnonzero(np.bincount(indices.ravel()))
+    used = list(count_labels(indices))
     return table[indices] if len(set(table[used])) == len(used) else indices
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    too_large = UserError(f"{path} has more than {MAX_PIXELS:,} pixels. Cut it into tiles.")
+def _opened(path: Path, scene: bool) -> Iterator[Image.Image]:
+    limit = MAX_SCENE_PIXELS if scene else MAX_PIXELS
+    too_large = UserError(f"{path} has more than {limit:,} pixels. Cut it into tiles.")
     try:
         with Image.open(path) as image:
-            if image.width * image.height > MAX_PIXELS:
+            if image.width * image.height > limit:
                 raise too_large
+            ImageOps.exif_transpose(image, in_place=True)
             yield image
     except Image.DecompressionBombError:
         raise too_large from None
+    except FileNotFoundError:
+        raise UserError(f"There is no file {path}. Check the path.") from None
     except (OSError, SyntaxError, ValueError) as error:
         raise UserError(f"{path} cannot be read as an image ({error}). Replace it with a whole copy.") from None

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Literal
 
 from protocols.checkpoints import Training
+from protocols.folds import Fold
 from protocols.options import Options
 from protocols.plans import Plan, identifying
-from protocols.protocol import Fold
 from protocols.slots import Slot, slots_of
 from registry.episodes import EpisodeList
 from registry.storage import digest, file_digest, slug
@@ -64,14 +64,14 @@ class Job:
         # Our checkpoints hold every weight, so the file that their encoder started from need not be there any more.
         settings = self.plan.settings if self.header else identifying(self.plan.settings)
         model = [self.plan.method, self.plan.code, settings, self.origin, [file_digest(file) for file in files]]
-        test = [self.fold.protocol.test.hash, self.fold.tested, self.fold.protocol.shots, self.fold.test_rules]
+        test = self.fold.test_identity
         return digest(
             [SCORING_REVISION, model, self.train_seed, test, self.options.precision, episodes and episodes.hash]
         )
 
     def result_path(self, episodes: EpisodeList) -> Path:
         """Where the result on those episodes lies."""
-        name = f"{slug(episodes.protocol)}-fold{episodes.fold}-seed{episodes.seed}-{self.identity(episodes)}.json"
+        name = f"{slug(self.fold.protocol.name)}-fold{episodes.fold}-seed{episodes.seed}-{self.identity(episodes)}.json"
         return self.options.out / "results" / slug(self.plan.method) / name
 
     def unscored(self) -> list[EpisodeList]:

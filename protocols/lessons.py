@@ -10,12 +10,12 @@ from torch import Tensor
 
 from protocols.augment import Augmentation, Pair
 from protocols.cache import FeatureCache
+from protocols.folds import Fold
 from protocols.hardware import Hardware
 from protocols.loading import Cast, Loaded, Loader, Use
-from protocols.protocol import Fold
 from protocols.sampling import Cycle, draw_seed
 from protocols.steps import Steps, to_device, to_images
-from registry import IGNORE
+from registry import IGNORE, UserError
 from registry.method import Method, Target
 from registry.network import Network, Segmenter
 from registry.recipes import Stage
@@ -99,6 +99,8 @@ class MultiClassLessons(Lessons):
 
     def __init__(self, network: Segmenter, fold: Fold, stage: Stage, stream: str, hardware: Hardware) -> None:
         super().__init__(network, fold, stage, stream, hardware)
+        if len(fold.base) >= IGNORE:
+            raise UserError(f"{fold} has {len(fold.base)} base classes, and this method takes {IGNORE - 1}. Use fewer.")
         self.cycle = Cycle(fold.training_images, stream)
         self.images = len(fold.training_images)
         self.relabel = np.zeros(max(IGNORE, *self.split.classes) + 1, dtype=np.uint8)

@@ -66,9 +66,14 @@ class Loader:
     """Casts and loads a split's episodes for a method; for training if it has an augmentation."""
 
     def __init__(
-        self, method: Method, split: Split, sampler: Sampler, augmentation: Augmentation | None = None
+        self,
+        method: Method,
+        split: Split,
+        sampler: Sampler,
+        augmentation: Augmentation | None = None,
+        supports: str = "dense",
     ) -> None:
-        self.method, self.split, self.sampler = method, split, sampler
+        self.method, self.split, self.sampler, self.supports = method, split, sampler, supports
         self.training = augmentation is not None
         self.augmentation = augmentation or Augmentation(method.frame)
 
@@ -91,7 +96,9 @@ class Loader:
     def load(self, use: Use) -> Loaded:
         """Reads an image, and its labels only if the use has a class."""
         pixels = self.split.image(use.name)
-        mask = self.split.mask(use.name, use.class_id) if use.class_id else np.zeros(pixels.shape[:2], np.uint8)
+        mask = np.zeros(pixels.shape[:2], np.uint8)
+        if use.class_id:
+            mask = self.split.mask(use.name, use.class_id, self.supports if use.role == "support" else "dense")
         pixels, mask = self.augmentation(pixels, mask, use.draw, keep_target=use.role == "support")
         return Loaded(pixels, mask, self.method.inspect_unlabelled(pixels) if use.role == "unlabelled" else {})
 

@@ -1,11 +1,13 @@
 """What a user can ask of `run`, besides the methods and the protocols."""
 
 import os
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt
 
+from registry.errors import unknown
 from registry.records import Record
 
 MAX_EPISODES = 1_000_000
@@ -51,3 +53,11 @@ class Options(Record):
         description="threads that load images (default: one for each core, up to 8)",
     )
     cache_mb: NonNegativeInt = Field(3072, description="memory for cached features, in MiB; 0 turns the cache off")
+
+    @classmethod
+    def among(cls, names: Collection[str], values: Mapping[str, Any]) -> Self:
+        """Parses the keywords of a command that takes only some of the options."""
+        for name in values:
+            if name not in names:
+                raise unknown("option", name, names)
+        return cls.parse(values)

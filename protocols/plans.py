@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from protocols.checkpoints import Training
-from protocols.protocol import Protocol
+from protocols.protocol import Terms
 from registry import METHODS, UserError
 from registry.catalogue import ROOT
 from registry.errors import unknown
@@ -49,7 +49,7 @@ class Plan(Record):
         method: The registered name.
         title: The name in tables.
         code: The digest of its code.
-        settings: All of its settings.
+        settings: All of its settings, as it is scored. `test.<key>` changes one here and not in the stages.
         recipe: The recipe's name; empty for a method that does not train, and for a checkpoint.
         stages: The stages that take at least one step.
         changes: What the user changed, as the user would write it.
@@ -70,7 +70,7 @@ class Plan(Record):
 
 def make_plan(
     method: str,
-    protocol: Protocol,
+    terms: Terms,
     recipe: str,
     overrides: Mapping[str, Any],
     checkpoint: Training | Path | None = None,
@@ -79,20 +79,20 @@ def make_plan(
 
     Args:
         method: Its registered name.
-        protocol: Decides which of its recipes apply.
+        terms: Decide which of its recipes apply.
         recipe: Their name.
         overrides: From `--set`.
         checkpoint: The header of our checkpoint, or the path of the authors'. Its settings replace the recipe's.
     """
-    entry, benchmark = METHODS.entry(method), protocol.benchmark
+    entry = METHODS.entry(method)
     given = file_digest(checkpoint) if isinstance(checkpoint, Path) else checkpoint and checkpoint.plain()
     request = [method, entry.module, str(entry.file), recipe, {key: repr(value) for key, value in overrides.items()}]
-    memo = Memo("plans", [str(ROOT), request, given, protocol.name, benchmark.size, benchmark.quick_share])
+    memo = Memo("plans", [str(ROOT), request, given, terms])
     if (kept := memo.get()) and unchanged(kept["sources"]):
         return Plan.model_validate(kept["plan"])
 
     sources = check_imported(METHODS.get(method)).sources
-    plan = _resolve(method, protocol, recipe, overrides, checkpoint)
+    plan = _resolve(method, terms, recipe, overrides, checkpoint)
     if entry.file is not None:  # an installed plug-in can move to other files without changing these
         harness = {str(file): digest(file.read_bytes()) for file in [Path(__file__), *ROOT.glob("registry/*.py")]}
         memo.put({"sources": sources | harness, "plan": plan.plain()})
@@ -112,7 +112,7 @@ def identifying(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _resolve(
-    name: str, protocol: Protocol, recipe_name: str, overrides: Mapping[str, Any], checkpoint: Training | Path | None
+    name: str, terms: Terms, recipe_name: str, overrides: Mapping[str, Any], checkpoint: Training | Path | None
 ) -> Plan:
     from protocols.released import import_checkpoint
     from registry.method import Method
@@ -120,11 +120,11 @@ def _resolve(
     method = METHODS.get(name)
     if not issubclass(method, Method):
         raise UserError(f"'{name}' is not a method: derive {method.__name__} from registry.method.Method.")
-    recipes, imported = method.recipes(protocol.benchmark_name, protocol.shots), None
+    recipes, imported = method.recipes(terms.benchmark, terms.shots), None
     if isinstance(checkpoint, Training):
         recipe = Recipe(checkpoint.settings)
     elif checkpoint:
-        imported = import_checkpoint(method, checkpoint, protocol.shots)
+        imported = import_checkpoint(method, checkpoint, terms.shots)
         recipe = Recipe({**recipes.get("paper", Recipe()).settings, **imported.settings})
     elif recipe_name in (choices := recipes or ("paper", "quick")):
         recipe = recipes.get(recipe_name, Recipe())
@@ -132,27 +132,35 @@ def _resolve(
         raise unknown("recipe", recipe_name, choices)
 
     fields = method.Settings.model_fields
-    default = method.Settings.parse({"size": protocol.benchmark.size, **recipe.settings})
+    default = method.Settings.parse({"size": terms.size, **recipe.settings})
     settings = method.Settings.parse({**dict(default), **_under("", fields, overrides)})
+    scored = method.Settings.parse({**dict(settings), **_under("test.", fields, overrides)}, spell="test.{}".format)
+    tested = {f"test.{key}": value for key, value in scored.changes_from(settings).items()}
+    if fixed := [key for key in ("backbone", "weights") if f"test.{key}" in tested]:
+        raise UserError(f"{fixed[0]} cannot differ between training and test. Drop 'test.' before it.")
     if imported and imported.weights_file and settings.weights == "pretrained":
         raise UserError(
             f"{checkpoint} omits its frozen encoder, and timm lacks the authors' weights for it. Pass "
             f"--set weights=FILE with {imported.weights_file}."
         )
-    share = protocol.benchmark.quick_share if recipe_name == "quick" else 1
+    share = terms.quick_share if recipe_name == "quick" else 1
     stages, changes = _stages(recipe, share, overrides)
     prefixes = ["train.", *(f"train.{stage}." for stage in stages)]
     return Plan(
         method=name,
         title=vars(method).get("title") or name,
         code=fingerprint(method).code,
-        settings=settings.plain(),
+        settings=scored.plain(),
         recipe=recipe_name if stages else "",
         stages=tuple(
             _stage_plan(name, settings.plain(), key, stage) for key, stage in stages.items() if not stage.skipped
         ),
-        changes=settings.changes_from(default) | changes,
-        known=(*fields, *(prefix + key for prefix in prefixes for key in Stage.model_fields)),
+        changes=settings.changes_from(default) | changes | tested,
+        known=(
+            *fields,
+            *(f"test.{key}" for key in fields),
+            *(prefix + key for prefix in prefixes for key in Stage.model_fields),
+        ),
         base_classes=imported.base_classes if imported else None,
     )
 

@@ -1,191 +1,168 @@
-"""A protocol, and what each of its folds trains and tests on."""
+"""A protocol: a benchmark at K shots, with its kind of support labels, its rules and its data."""
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from protocols.benchmark import Benchmark, Rules
-from protocols.sampling import Sampler
+from protocols.folds import Fold
 from protocols.splits import Index
 from registry import BENCHMARKS, UserError
-from registry.episodes import EpisodeList
 from registry.errors import nearest
-from registry.results import ProtocolFacts
 
 MAX_SHOTS = 100
+NAME = re.compile(r"(.+?)(?:-([1-9][0-9]{0,8})shot)?(?:-(bbox|scribble))?", re.DOTALL)
+FILE_SUFFIXES = (".yaml", ".yml", ".py")
+
+
+class Terms(NamedTuple):
+    """What a method's recipe depends on.
+
+    Attributes:
+        benchmark: The name that `Method.recipes` is given.
+        shots: K.
+        size: The input's side, where the recipe names none.
+        quick_share: The share of a `quick` recipe's steps that is taken.
+    """
+
+    benchmark: str
+    shots: int
+    size: int = 256
+    quick_share: float = 1.0
 
 
 class Protocol:
-    """A benchmark at K shots, with its rules and its data.
+    """Reads no data until it is asked for a split.
 
     Args:
-        name: `<benchmark>-<K>shot`.
+        name: `<benchmark>-<K>shot[-bbox|-scribble]`. The benchmark may be a user's file, which can also stand alone.
         data: The data set's folder, or a folder that holds data sets by name.
         overrides: Rules that differ from the benchmark's.
         validate: Whether to test on held-out base classes, on training images, and never open the test split.
+        test_overrides: Rules that differ for the test alone.
+
+    Attributes:
+        benchmark: What is tested, under the test's rules.
+        source: What is trained on, under the training's rules. It is the same benchmark unless that is cross-domain.
+        supports: The labels of test supports: `dense`, `bbox` or `scribble`.
     """
 
-    def __init__(self, name: str, data: Path, overrides: Mapping[str, Any], *, validate: bool = False) -> None:
-        match = re.fullmatch(r"(.+)-([1-9][0-9]{0,8})shot", name)
-        if match is None or match[1] not in BENCHMARKS.entries:
-            shots = (re.findall(r"[1-9][0-9]*", name) or ["1"])[-1]
-            hint = nearest(name, (f"{benchmark}-{shots}shot" for benchmark in BENCHMARKS.entries))
-            raise UserError(
-                f"Unknown protocol '{name}'.{hint} Write <benchmark>-<K>shot, with K from 1 and a "
-                f"benchmark from: {', '.join(BENCHMARKS.entries)}."
-            )
-        self.name, self.benchmark_name, self.shots = name, match[1], int(match[2])
-        if self.shots > MAX_SHOTS:
-            raise UserError(f"'{name}' has more than {MAX_SHOTS} shots, which is the limit. Use fewer.")
-        self.benchmark: Benchmark = BENCHMARKS.get(self.benchmark_name)()
-        self.rules = Rules.parse({**dict(self.benchmark.rules), **overrides}, spell="protocol.{}".format)
+    def __init__(
+        self,
+        name: str,
+        data: Path,
+        overrides: Mapping[str, Any],
+        *,
+        validate: bool = False,
+        test_overrides: Mapping[str, Any] | None = None,
+    ) -> None:
+        benchmark, self.shots, self.supports = _parse(name, data)
+        source, test_overrides = benchmark.source or benchmark, test_overrides or {}
+        self._defaults = benchmark.rules, source.rules
+        self.benchmark = benchmark.under(_rules(benchmark, {**overrides, **test_overrides}, unless_for=source))
+        self.source = source.under(_rules(source, overrides, unless_for=benchmark))
+        self.rules, self.data, self.validate = self.benchmark.rules, data, validate
+        self.dense_name = f"{benchmark.name}-{self.shots}shot"
+        self.name = self.dense_name if self.supports == "dense" else f"{self.dense_name}-{self.supports}"
+        self.trained_as = f"{source.name}-{self.shots}shot"
+        self.purpose = f"{self.trained_as} with --validate" if validate else self.trained_as
+
+        if fixed := sorted(test_overrides.keys() & {"folds", "holdout", "unpaired", *source.rules.TRAINING_ONLY}):
+            raise UserError(f"protocol.{fixed[0]} cannot differ between training and test. Drop 'test.' before it.")
         if self.rules.holdout and not validate:
             raise UserError(
                 "protocol.holdout chooses the classes that --validate holds out. Add --validate, or drop it."
             )
-        self.data, self.validate = data, validate
-        self.purpose = f"{name} with --validate" if validate else name
+        if validate and benchmark.source:
+            raise UserError(f"{self.name} tests another data set than it trains on. Use --validate on that one.")
+
+    @property
+    def terms(self) -> Terms:
+        """What its recipes depend on."""
+        source = self.source
+        return Terms(source.recipes_of or source.name, self.shots, source.size, source.quick_share)
 
     @cached_property
     def train(self) -> Index:
         """The training split."""
-        return Index.of(self.benchmark.split(self.data, "train"))
+        return Index.of(self.source.split(self.data, "train"))
 
     @cached_property
     def test(self) -> Index:
         """The split that episodes are scored on."""
         return self.train if self.validate else Index.of(self.benchmark.split(self.data, "test"))
 
-    def changes(self, *, training_only: bool) -> dict[str, Any]:
-        """The rules that the user changed: those that move only training, or those that move the test."""
-        changed = self.rules.changes_from(self.benchmark.rules)
-        return {key: value for key, value in changed.items() if (key in Rules.TRAINING_ONLY) == training_only}
+    @property
+    def test_changes(self) -> dict[str, Any]:
+        """The rules that the user changed, of those that move the test."""
+        changed = self.rules.changes_from(self._defaults[0])
+        return {key: value for key, value in changed.items() if key not in self.rules.TRAINING_ONLY}
+
+    @property
+    def training_changes(self) -> dict[str, Any]:
+        """The rules that set a training apart from what the test's rules imply, as `--set` takes them."""
+        rules, tested = self.source.rules, self.test_changes
+        changed = rules.changes_from(self._defaults[1])
+        return {
+            f"protocol.{key}": value
+            for key, value in changed.items()
+            if key in rules.TRAINING_ONLY or tested.get(key) != value
+        }
+
+    @property
+    def test_only_changes(self) -> dict[str, Any]:
+        """The rules that the user changed for the test alone, of those that would also have moved the training."""
+        trained = self.source.rules.changes_from(self._defaults[1])
+        return {
+            f"test.protocol.{key}": value
+            for key, value in self.test_changes.items()
+            if key in ("min_area", "sampler") and getattr(self.source.rules, key) != value and key not in trained
+        }
 
     def fold_numbers(self, chosen: Sequence[int]) -> list[int]:
         """The chosen folds, once each; all of them if none is chosen."""
-        return list(dict.fromkeys(chosen or range(len(self.benchmark.folds))))
+        return list(dict.fromkeys(chosen or range(len(self.source.folds))))
 
-    def fold(self, number: int) -> "Fold":
+    def fold(self, number: int) -> Fold:
         """The fold of that number."""
-        if number not in range(count := len(self.benchmark.folds)):
+        if number not in range(count := len(self.source.folds)):
             raise UserError(f"{self.name} has no fold {number}. Give --folds from 0 to {count - 1}.")
-        novel = self.benchmark.folds[number]
-        base = tuple(label for label in sorted(self.benchmark.classes) if label not in novel)
+        novel = self.source.folds[number]
+        base = tuple(label for label in sorted(self.source.classes) if label not in novel)
         if not self.validate:
-            return Fold(self, number, novel=novel, base=base, tested=novel)
+            tested = self.benchmark.tested(novel) if self.benchmark.source else novel
+            return Fold(self, number, novel=novel, base=base, held_out=(), tested=tested)
         held_out = base[self.rules.holdout :: 3]
-        return Fold(self, number, novel=novel, base=tuple(sorted({*base} - {*held_out})), tested=held_out)
+        return Fold(self, number, novel, tuple(sorted({*base} - {*held_out})), held_out, tested=held_out)
 
 
-@dataclass(frozen=True, eq=False)
-class Fold:
-    """One division of the classes.
+def _parse(name: str, data: Path) -> tuple[Benchmark, int, str]:
+    match = NAME.fullmatch(name)
+    subject, shots, supports = match.groups() if match else ("", None, None)
+    if shots and int(shots) > MAX_SHOTS:
+        raise UserError(f"'{name}' has more than {MAX_SHOTS} shots, which is the limit. Use fewer.")
+    if subject.lower().endswith(FILE_SUFFIXES):
+        from protocols.data.own import OwnBenchmark
 
-    Attributes:
-        protocol: Its protocol.
-        number: From 0.
-        novel: The benchmark's test classes.
-        base: The classes that are trained on.
-        tested: The classes that are scored: the novel ones, or under `--validate` the held-out base classes.
-    """
-
-    protocol: Protocol
-    number: int
-    novel: tuple[int, ...]
-    base: tuple[int, ...]
-    tested: tuple[int, ...]
-
-    def __str__(self) -> str:
-        return f"{self.protocol.name}, fold {self.number}"
-
-    @cached_property
-    def test_sampler(self) -> Sampler:
-        """Draws the test episodes."""
-        protocol = self.protocol
-        sampler = Sampler(protocol.test.areas, self.tested, protocol.shots, protocol.rules)
-        if sampler.scarce:
-            fewest = min(len(sampler.pools[label]) for label in sampler.scarce)
-            shots = f"Use at most {fewest - 1} shots" if fewest > 1 else "Add images"
-            raise UserError(
-                f"Too few images for {self}: an episode needs {protocol.shots + 1} with at least "
-                f"{protocol.rules.min_area:,} pixels of its class, but in {protocol.test.split.folder}, "
-                f"{self.describe_scarce(sampler)}. {shots}, choose other --folds, or lower protocol.min_area."
-            )
-        return sampler
-
-    def describe_scarce(self, sampler: Sampler) -> str:
-        """Names the classes that have too few images, with their counts."""
-        names = self.protocol.benchmark.classes
-        return ", ".join(f"{names[label]} has {len(sampler.pools[label])}" for label in sampler.scarce)
-
-    def episodes(self, seed: int, count: int) -> EpisodeList:
-        """The test episodes of that draw."""
-        protocol = self.protocol
-        episodes = tuple(self.test_sampler.episodes(f"test/{self.number}/{seed}", range(count)))
-        return EpisodeList(
-            protocol=protocol.name, fold=self.number, seed=seed, data_hash=protocol.test.hash, episodes=episodes
+        own = OwnBenchmark(Path(subject).expanduser(), data)
+        return own, int(shots or own.described.shots), supports or own.described.supports
+    if not shots or subject not in BENCHMARKS.entries:
+        count = (re.findall(r"[1-9][0-9]*(?=.?shot|$)", name) or ["1"])[-1]
+        names = (f"{each}-{count}shot{weak}" for each in BENCHMARKS.entries for weak in ("", "-bbox", "-scribble"))
+        raise UserError(
+            f"Unknown protocol '{name}'.{nearest(name, names)} Give a YAML file, or write <benchmark>-<K>shot with K "
+            f"from 1, then -bbox or -scribble if you like. The benchmarks are: {', '.join(BENCHMARKS.entries)}."
         )
+    benchmark = BENCHMARKS.get(subject)()
+    benchmark.name = subject
+    return benchmark, int(shots), supports or "dense"
 
-    @cached_property
-    def training_images(self) -> list[str]:
-        """All that training may see, novel classes' images included. It shares no image with the test episodes."""
-        train, test = self.protocol.train, self.protocol.test
-        if self.protocol.validate:
-            return [name for name, areas in train.areas.items() if areas.keys().isdisjoint(self.tested)]
-        tested = {test.images[name]: name for name in self.test_sampler.queries}
-        for name, image in train.images.items():
-            if image in tested:
-                raise UserError(
-                    f"Training would see a test image: {train.split.files[name][0]} is the same as "
-                    f"{test.split.files[tested[image]][0]}. Remove it from one split."
-                )
-        return list(train.areas)
 
-    @cached_property
-    def train_sampler(self) -> Sampler:
-        """Draws the training episodes. Base classes with too few images are left out."""
-        protocol = self.protocol
-        areas = {name: protocol.train.areas[name] for name in self.training_images}
-        if protocol.rules.novel_images == "remove":
-            areas = {name: present for name, present in areas.items() if present.keys().isdisjoint(self.novel)}
-        sampler = Sampler(areas, self.base, protocol.shots, protocol.rules)
-        if not sampler.classes:
-            raise UserError(
-                f"No base class of {self} has the {protocol.shots + 1} training images that an episode "
-                f"needs in {protocol.train.split.folder}. Add images, or use fewer shots."
-            )
-        return sampler
-
-    def class_pairs(self, labels: tuple[int, ...]) -> tuple[tuple[str, str], ...]:
-        """The (data set, class) names by which checkpoints remember what they have seen."""
-        split = self.protocol.test.split
-        return tuple((split.dataset, split.classes[label]) for label in labels)
-
-    @property
-    def test_rules(self) -> dict[str, Any]:
-        """The rules that can move a given model's score."""
-        return {key: value for key, value in self.protocol.rules.plain().items() if key not in Rules.TRAINING_ONLY}
-
-    def facts(self, episodes: EpisodeList) -> ProtocolFacts:
-        """What a result records of this fold and those episodes."""
-        protocol, benchmark = self.protocol, self.protocol.benchmark
-        return ProtocolFacts(
-            name=protocol.name,
-            benchmark=protocol.benchmark_name,
-            title=benchmark.title,
-            shots=protocol.shots,
-            fold=self.number,
-            folds=len(benchmark.folds),
-            classes={label: benchmark.classes[label] for label in self.tested},
-            rules=self.test_rules,
-            changes=protocol.changes(training_only=False),
-            validation=protocol.validate,
-            data=benchmark.standing(protocol.test),
-            data_hash=protocol.test.hash,
-            images=len(protocol.test.areas),
-            seed=episodes.seed,
-            episodes_hash=episodes.hash,
-        )
+def _rules(benchmark: Benchmark, overrides: Mapping[str, Any], *, unless_for: Benchmark) -> Rules:
+    """The benchmark's rules after the overrides, leaving out those that only the other benchmark has."""
+    kind = type(benchmark.rules)
+    foreign = type(unless_for.rules).model_fields.keys() - kind.model_fields.keys()
+    own = {key: value for key, value in overrides.items() if key not in foreign}
+    return kind.parse({**dict(benchmark.rules), **own}, spell="protocol.{}".format)

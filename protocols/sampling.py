@@ -5,7 +5,8 @@ shorter one, and training resumes anywhere. The only source of chance is `random
 promises to keep across versions.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from random import Random
 from typing import TypeVar
@@ -45,7 +46,7 @@ def draw_seed(*parts: object) -> int:
 
 
 class Sampler:
-    """Episodes of some classes among some images.
+    """Episodes of some classes among some images. Those that go with a query are of another `scene` than its own.
 
     Attributes:
         pools: For each class, the images that pass the area rule, and so can support it.
@@ -55,18 +56,28 @@ class Sampler:
     """
 
     def __init__(
-        self, areas: Mapping[str, Mapping[int, int]], classes: Sequence[int], shots: int, rules: Rules
+        self,
+        areas: Mapping[str, Mapping[int, int]],
+        classes: Sequence[int],
+        shots: int,
+        rules: Rules,
+        scene: Callable[[str], str] = str,
     ) -> None:
-        self.areas, self.shots, self.rules = areas, shots, rules
+        self.areas, self.shots, self.rules, self.scene = areas, shots, rules, scene
         self.names = sorted(areas)
         self.pools: dict[int, list[str]] = {label: [] for label in sorted(classes)}
         for name in self.names:
             for label, area in areas[name].items():
                 if label in self.pools and area >= rules.min_area:
                     self.pools[label].append(name)
-        self.scarce = [label for label, pool in self.pools.items() if len(pool) <= shots]
+        self.scarce = [label for label in self.pools if self.most_shots(label) < shots]
         self.classes = [label for label in self.pools if label not in self.scarce]
         self.queries = sorted({name for label in self.classes for name in self.pools[label]})
+
+    def most_shots(self, label: int) -> int:
+        """The supports that every query of the class can have."""
+        pool = self.pools[label]
+        return len(pool) - max(Counter(map(self.scene, pool)).values(), default=0)
 
     def episodes(self, stream: str, numbers: range) -> Iterator[Episode]:
         """Those episodes of the named stream. With more shots, they keep their queries and first supports."""
@@ -79,11 +90,15 @@ class Sampler:
             else:
                 label = self.classes[number % len(self.classes)]
                 query = next(shuffled(self.pools[label], f"{seed}/query"))
-            others = (name for name in shuffled(self.pools[label], f"{seed}/supports") if name != query)
+            others = self._others(self.pools[label], query, f"{seed}/supports")
             yield Episode(label, query, tuple(islice(others, self.shots)), seed)
 
     def unlabelled(self, episode: Episode, count: int, source: str) -> list[str]:
         """Up to `count` other images, from those of the episode's `class` or from the whole `split`."""
         pool = self.pools[episode.class_id] if source == "class" else self.names
-        taken = {episode.query, *episode.supports}
-        return list(islice((name for name in shuffled(pool, f"{episode.seed}/unlabelled") if name not in taken), count))
+        others = self._others(pool, episode.query, f"{episode.seed}/unlabelled")
+        return list(islice((name for name in others if name not in episode.supports), count))
+
+    def _others(self, pool: Sequence[str], query: str, seed: str) -> Iterator[str]:
+        own = self.scene(query)
+        return (name for name in shuffled(pool, seed) if self.scene(name) != own)

@@ -127,7 +127,9 @@ def _model_facts(job: Job, method: Method) -> ModelFacts:
         settings=plan.settings,
         recipe=header.recipe if header else plan.recipe,
         stages=header.stages if header else {},
-        changes=(header.changes if header else {}) | plan.changes,
+        changes=(header.changes if header else {})
+        | plan.changes
+        | (job.fold.protocol.test_only_changes if slots else {}),
         origin=job.origin,
         checkpoint=job.options.checkpoint or "",
         trained_code=" ".join(then for then, now in codes if then != now),

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from protocols.checkpoints import Training
+from protocols.folds import Fold
 from protocols.options import Options
 from protocols.plans import Plan, StagePlan, identifying
-from protocols.protocol import Fold
 from registry import UserError
 from registry.episodes import EpisodeList
 from registry.storage import digest, file_digest, slug
@@ -54,17 +54,25 @@ def slots_of(plan: Plan, fold: Fold, seed: int, judged_on: EpisodeList, options:
         judged_on: The episodes that choose the checkpoint, under `protocol.checkpoint=best`.
         options: The run's.
     """
-    protocol, rules = fold.protocol, fold.protocol.rules
-    changed_rules = {f"protocol.{key}": value for key, value in protocol.changes(training_only=True).items()}
+    protocol, rules = fold.protocol, fold.protocol.source.rules
+    changes = {key: value for key, value in plan.changes.items() if not key.startswith("test.")}
     previous, stages = "", dict[str, Any]()
     for stage in plan.stages:
         stages = stages | {stage.name: stage.stage.plain()}
-        identity = [TRAINING_REVISION, protocol.train.hash, fold.base, fold.novel, fold.tested, seed, previous]
+        identity = [
+            TRAINING_REVISION,
+            protocol.train.hash,
+            fold.base,
+            fold.novel,
+            fold.held_out or fold.novel,
+            seed,
+            previous,
+        ]
         identity += [stage.network, identifying(stage.distinct), stage.stage.essence()]
         if stage.episodic:
             identity += [protocol.shots, rules.min_area, rules.sampler, rules.novel_images]
-            identity += [judged_on.hash, fold.test_rules] if rules.checkpoint == "best" else []
-        name = slug(f"{protocol.name if stage.episodic else protocol.benchmark_name}-fold{fold.number}")
+            identity += [judged_on.hash, *fold.test_identity[3:]] if rules.checkpoint == "best" else []
+        name = slug(f"{protocol.trained_as if stage.episodic else protocol.source.name}-fold{fold.number}")
         parent = options.out / "checkpoints" / slug(stage.network) / f"{name}-{digest(identity)}"
         folder = _code_folder(parent, stage, options.changed_code)
         header = Training(
@@ -73,9 +81,9 @@ def slots_of(plan: Plan, fold: Fold, seed: int, judged_on: EpisodeList, options:
             settings=stage.settings,
             recipe=plan.recipe,
             stages=stages,
-            changes=plan.changes | changed_rules,
+            changes=changes | protocol.training_changes,
             purpose=protocol.purpose,
-            classes=fold.class_pairs(fold.base),
+            classes=fold.seen_classes,
             data_hash=protocol.train.hash,
             images=len(protocol.train.areas),
             seed=seed,

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from protocols import checkpoints
 from protocols.checkpoints import Training
+from protocols.folds import Fold
 from protocols.options import Options
 from protocols.plans import Plan
-from protocols.protocol import Fold
 from protocols.slots import SNAPSHOT
 from registry import UserError
 
@@ -44,7 +44,7 @@ def check_checkpoint(path: Path, header: Training | None, plan: Plan, fold: Fold
                 "{fold} in the path."
             )
         return
-    if seen := [pair for pair in fold.class_pairs(fold.tested) if pair in header.classes]:
+    if seen := [pair for pair in fold.unseen_classes if pair in header.classes]:
         raise UserError(
             f"{path} was trained on classes that {fold} tests: {', '.join(name for _, name in seen)}. Score it on its "
             "own fold with --folds, or put {fold} in the path."

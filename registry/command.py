@@ -15,6 +15,8 @@ def exit_status(command: Callable[[], None]) -> int:
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # the reader, such as head, has seen enough
+        sys.stdout = None
     except OSError as error:
         place = f"{error.filename2 or error.filename}: " if error.filename else ""
         print(

@@ -8,6 +8,10 @@ class UserError(Exception):
     """Something that the user can put right. The message gives the cause and the remedy."""
 
 
+class NoData(UserError):
+    """A split of a data set is not there at all."""
+
+
 def nearest(name: str, known: Iterable[str]) -> str:
     """A sentence, after a space, that suggests the nearest match; empty if nothing is near."""
     return "".join(f" Did you mean '{near}'?" for near in difflib.get_close_matches(name.lower(), list(known), n=1))

@@ -10,11 +10,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from registry import IGNORE
-
-
-def resize_labels(labels: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Nearest-neighbour resizing of `(H, W)` integer labels."""
-    return cv2.resize(labels, (width, height), interpolation=cv2.INTER_NEAREST)
+from registry.labels import resize_labels
 
 
 @dataclass(frozen=True)

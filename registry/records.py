@@ -29,6 +29,12 @@ class Record(BaseModel):
         except ValidationError as error:
             first = error.errors()[0]
             subject = f"{spell(str(first['loc'][0]))}={first['input']}" if first["loc"] else "the settings"
+            if first["type"] == "extra_forbidden":
+                raise UserError(
+                    f"Unknown setting '{first['loc'][-1]}' in {first['loc'][0]}. Check its spelling."
+                ) from None
+            if first["type"] == "missing":
+                raise UserError(f"{spell(str(first['loc'][-1]))} is missing. Give it.") from None
             raise UserError(f"Cannot use {subject}: {first['msg'].removeprefix('Value error, ')}.") from None
 
     @classmethod

@@ -3,7 +3,7 @@
 Settings are kept as plain JSON, so that a file stays readable when a method's settings change.
 """
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from registry.metrics import Counts, Scores
 from registry.records import Record
@@ -63,7 +63,9 @@ class ProtocolFacts(Record):
         name: The protocol's name.
         benchmark: The benchmark's name.
         title: The benchmark's name in captions.
+        definition: For a user's benchmark, the digest of its classes, folds and rules.
         shots: K.
+        supports: Their labels: `dense`, `bbox` or `scribble`.
         fold: This fold.
         folds: How many folds the benchmark has.
         classes: The names of the tested classes, by id.
@@ -80,7 +82,9 @@ class ProtocolFacts(Record):
     name: str
     benchmark: str
     title: str
+    definition: str = ""
     shots: int
+    supports: str = "dense"
     fold: int
     folds: int
     classes: dict[int, str]
@@ -127,6 +131,8 @@ class Result(Stored):
         scores: Derived from `counts`.
         counts: One row for each episode, in the list's order.
     """
+
+    FORMAT: ClassVar[int] = 2  # 1 lacks the fields that have a default here
 
     identity: str
     model: ModelFacts

@@ -53,7 +53,7 @@ class Table:
 
 def table_key(facts: ProtocolFacts) -> str:
     """A digest that the results of one table share."""
-    return digest([facts.benchmark, facts.data_hash, facts.changes, facts.validation])
+    return digest([facts.benchmark, facts.definition, facts.data_hash, facts.changes, facts.validation])
 
 
 def tables_of(results: Iterable[Result]) -> list[Table]:

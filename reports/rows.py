@@ -88,7 +88,8 @@ def variant(result: Result) -> str:
     )
     # Our checkpoints describe themselves. The authors' have only their paths, whose numbers follow the fold.
     family = re.sub(r"\{fold\}|\d+", "", result.model.checkpoint) if result.model.origin == "imported" else ""
-    return digest([model, family, result.provenance.precision, len(result.counts)])
+    weak = [result.protocol.supports] if result.protocol.supports != "dense" else []
+    return digest([model, family, result.provenance.precision, len(result.counts), *weak])
 
 
 def spell(settings: Mapping[str, Any]) -> list[str]:
@@ -123,8 +124,12 @@ def _consistent(results: Sequence[Result]) -> list[list[Result]]:
 
 
 def _plain_label(row: Row) -> list[str]:
-    model = row.results[0].model
-    return [model.title, *spell({key: value for key, value in model.changes.items() if key != "backbone"})]
+    model, supports = row.results[0].model, row.results[0].protocol.supports
+    return [
+        model.title,
+        *[supports] * (supports != "dense"),
+        *spell({key: value for key, value in model.changes.items() if key != "backbone"}),
+    ]
 
 
 DIFFERENCES: tuple[Callable[[Result], str], ...] = (
@@ -178,7 +183,7 @@ def _notes(result: Result) -> Iterable[str]:
         yield "Trained by an earlier version of the method's code."
     if model.changes.get("protocol.checkpoint") == "best":
         yield "Checkpoint chosen on the test episodes."
-    if "protocol.novel_images" in model.changes:
+    if {"protocol.novel_images", "protocol.train_list"} & model.changes.keys():
         yield "Another filter on training images than the benchmark's."
     if result.provenance.precision != "fp32":
         yield f"Scored in {result.provenance.precision}."

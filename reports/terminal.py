@@ -18,7 +18,7 @@ def summary(results: Sequence[Result]) -> str:
              f"{result.scores.miou:.2f}", "{:.2f} to {:.2f}".format(*result.scores.interval)]
             for result in results
         ]  # fmt: skip
-        parts.append("\n".join(_aligned([["Method", "Protocol", "Fold", "Seed", "mIoU", "95 % interval"]], rows)))
+        parts.append("\n".join(aligned([["Method", "Protocol", "Fold", "Seed", "mIoU", "95 % interval"]], rows)))
     return "\n" + "\n\n".join(parts)
 
 
@@ -35,10 +35,10 @@ def comparison_text(table: Table) -> str:
         for line in table.lines
     ]
     notes = (f"[{mark}] {note}" for note, mark in table.footnotes.items())
-    return "\n".join([table.caption, "", *_aligned(header, rows), *notes])
+    return "\n".join([table.caption, "", *aligned(header, rows), *notes])
 
 
-def _aligned(header: list[list[str]], rows: list[list[str]]) -> list[str]:
+def aligned(header: list[list[str]], rows: list[list[str]]) -> list[str]:
     """The first two columns are text, and the rest are numbers."""
     widths = [max(map(len, column)) for column in zip(*header, *rows, strict=True)]
     return [

@@ -107,7 +107,7 @@ FAULTS = {
     "more than 8 bits": lambda image, mask: Image.new("I;16", (80, 72)).save(image),
     "has no mask": lambda image, mask: mask.unlink(),
     "has no image": lambda image, mask: image.unlink(),
-    "both the same tile": lambda image, mask: shutil.copy(image, image.with_suffix(".jpg")),
+    "both the same image": lambda image, mask: shutil.copy(image, image.with_suffix(".jpg")),
 }
 
 

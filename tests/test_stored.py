@@ -21,7 +21,8 @@ STORED = Path(__file__).parent / "stored"
 )
 def test_format_1_opens_whole(kind, name):
     file = STORED / f"{name}-1.json"
-    assert json.loads(kind.load(file).to_json()) == json.loads(file.read_text())
+    kept = kind.load(file).model_dump(mode="json", exclude_unset=True)
+    assert {"format": 1, **kept} == json.loads(file.read_text())
 
 
 def test_a_stored_result_still_follows_from_its_counts_and_episodes():

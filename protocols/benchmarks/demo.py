@@ -4,14 +4,14 @@ from pathlib import Path
 from typing import Literal
 
 from filelock import FileLock
-from PIL import Image
 
 from protocols.benchmark import Benchmark, Rules
 from protocols.benchmarks import scenes
 from protocols.console import progress
+from protocols.images import write_image
 from protocols.splits import Index, Split
 from registry import BENCHMARKS
-from registry.storage import atomic, cache_folder, digest
+from registry.storage import cache_folder, digest
 
 SCENES = {"train": 450, "test": 300}
 
@@ -42,8 +42,7 @@ class Demo(Benchmark):
                 with progress(f"Generating the demo's {part} scenes", len(missing), "scene") as bar:
                     for number, pair in missing:
                         for file, array in zip(pair, scenes.scene(number, stream=int(part == "test")), strict=True):
-                            with atomic(file) as scratch:
-                                Image.fromarray(array).save(scratch, "PNG", compress_level=1)
+                            write_image(file, array)
                         bar.update()
         return Split("demo", folder, files, self.classes, {(0, 0, 0): 0})
 

@@ -1,40 +1,42 @@
-"""iSAID-5i, in the layout of the SDM and DMNet releases."""
+"""iSAID-5i, in the layout of the SDM and DMNet releases or of R2Net's."""
 
-from collections import Counter
 from pathlib import Path
-from typing import Literal
 
-from protocols.benchmark import Benchmark, Rules
-from protocols.images import image_files
-from protocols.splits import Index, Split
+from protocols.benchmark import Benchmark, Known, Part, Rules, divide
+from protocols.data.layout import by_stem, image_files, paired, roots
+from protocols.splits import Split
 from registry import BENCHMARKS, UserError
+from registry.errors import NoData
 
 MASK_SUFFIX = "_instance_color_RGB"
 
-# In id order from 1: the name, the colour in iSAID's masks, and DMNet's validation tiles with at least 2,048 pixels.
+# In id order from 1: the name, the colour in iSAID's masks, and the validation tiles with at least 2,048 pixels of it
+# in DMNet's lists and in R2Net's.
 TABLE = (
-    ("ship", (0, 0, 63), 1392),
-    ("storage tank", (0, 63, 63), 269),
-    ("baseball diamond", (0, 63, 0), 221),
-    ("tennis court", (0, 63, 127), 767),
-    ("basketball court", (0, 63, 191), 160),
-    ("ground track field", (0, 63, 255), 517),
-    ("bridge", (0, 127, 63), 91),
-    ("large vehicle", (0, 127, 127), 789),
-    ("small vehicle", (0, 0, 127), 781),
-    ("helicopter", (0, 0, 191), 6),
-    ("swimming pool", (0, 0, 255), 45),
-    ("roundabout", (0, 191, 127), 45),
-    ("soccer ball field", (0, 127, 191), 682),
-    ("plane", (0, 127, 255), 990),
-    ("harbor", (0, 100, 155), 1361),
+    ("ship", (0, 0, 63), 1392, 766),
+    ("storage tank", (0, 63, 63), 269, 238),
+    ("baseball diamond", (0, 63, 0), 221, 186),
+    ("tennis court", (0, 63, 127), 767, 403),
+    ("basketball court", (0, 63, 191), 160, 109),
+    ("ground track field", (0, 63, 255), 517, 270),
+    ("bridge", (0, 127, 63), 91, 156),
+    ("large vehicle", (0, 127, 127), 789, 726),
+    ("small vehicle", (0, 0, 127), 781, 1658),
+    ("helicopter", (0, 0, 191), 6, 37),
+    ("swimming pool", (0, 0, 255), 45, 105),
+    ("roundabout", (0, 191, 127), 45, 72),
+    ("soccer ball field", (0, 127, 191), 682, 302),
+    ("plane", (0, 127, 255), 990, 844),
+    ("harbor", (0, 100, 155), 1361, 1125),
 )
-COLOURS = {(0, 0, 0): 0} | {colour: label for label, (_, colour, _) in enumerate(TABLE, 1)}
+CLASSES = {label: row[0] for label, row in enumerate(TABLE, 1)}
+COLOURS = {(0, 0, 0): 0} | {row[1]: label for label, row in enumerate(TABLE, 1)}
+LAYOUTS = (("{}/images", "{}/semantic_png"), ("img_dir/{}", "ann_dir/{}"))
 
 HOW_TO_GET = (
-    "iSAID is at https://captain-whu.github.io/iSAID, and its 256-pixel few-shot tiles are linked from "
-    "https://github.com/caoql98/SDM. Pass the folder that holds train/ and val/ as --data, or set FSSBENCH_DATA. "
-    "To try fssbench without any data, use --protocol demo-1shot."
+    "Download iSAID from https://captain-whu.github.io/iSAID and cut it with `fssbench prepare isaid --from FOLDER`, "
+    "or take the tiles that https://github.com/caoql98/SDM links. Pass the folder that holds train/ and val/ as "
+    "--data, or set FSSBENCH_DATA. To try fssbench without any data, use --protocol demo-1shot."
 )
 
 
@@ -43,41 +45,34 @@ class ISaid(Benchmark):
     """iSAID-5i: aerial tiles, 15 classes in three folds."""
 
     title = "iSAID-5i"
-    classes = {label: name for label, (name, _, _) in enumerate(TABLE, 1)}  # noqa: RUF012
-    folds = ((1, 2, 3, 4, 5), (6, 7, 8, 9, 10), (11, 12, 13, 14, 15))
+    classes = CLASSES
+    folds = divide(list(CLASSES), 3)
     rules = Rules(novel_images="remove")
+    known = Known(18_076, 6363, {label: row[2] for label, row in enumerate(TABLE, 1)})
 
-    def split(self, data: Path, part: Literal["train", "test"]) -> Split:
+    def split(self, data: Path, part: Part) -> Split:
         name = "val" if part == "test" else "train"
-        roots = [data, *sorted(data.glob("[iI][sS][aA][iI][dD]"))]
-        folder = next((root / name for root in roots if (root / name / "semantic_png").is_dir()), None)
-        if folder is None or not (folder / "images").is_dir():
-            raise UserError(
-                f"No iSAID tiles in {data} or {data / 'isaid'}: expected {name}/images and "
-                f"{name}/semantic_png. {HOW_TO_GET}"
-            )
-        return Split("isaid", folder, pair_tiles(folder), self.classes, COLOURS)
+        for root in roots(data, self.name):
+            for layout in LAYOUTS:
+                images, masks = (root / folder.format(name) for folder in layout)
+                if images.is_dir() and masks.is_dir():
+                    tiles = by_stem(image_files(images)), by_stem(image_files(masks), MASK_SUFFIX)
+                    if not (files := paired(*tiles, skip=self.rules.unpaired == "skip")):
+                        raise UserError(f"{images} holds no images. {HOW_TO_GET}")
+                    return Split("isaid", images, files, CLASSES, COLOURS)
+        raise NoData(
+            f"No iSAID tiles in {data} or {data / self.name}: expected {name}/images and {name}/semantic_png, or "
+            f"img_dir/{name} and ann_dir/{name}. {HOW_TO_GET}"
+        )
 
-    def standing(self, test: Index) -> Literal["official", "other"]:
-        tiles = Counter(label for areas in test.areas.values() for label, area in areas.items() if area >= 2048)
-        return "official" if all(tiles[label] == row[2] for label, row in enumerate(TABLE, 1)) else "other"
-
-
-def pair_tiles(folder: Path) -> dict[str, tuple[Path, Path]]:
-    """Matches `images/<tile>` with `semantic_png/<tile>_instance_color_RGB`, whatever their extensions."""
-    images, masks = _by_tile(folder / "images"), _by_tile(folder / "semantic_png")
-    for present, partners, what in ((images, masks, "mask in semantic_png"), (masks, images, "image in images")):
-        if alone := sorted(present.keys() - partners.keys()):
-            more = f", like {len(alone) - 1} more" if len(alone) > 1 else ""
-            raise UserError(f"{present[alone[0]]} has no {what}{more}. Add the missing file, or move this one away.")
-    if not images:
-        raise UserError(f"{folder / 'images'} holds no images. {HOW_TO_GET}")
-    return {name: (images[name], masks[name]) for name in images}
+    def scene(self, name: str) -> str:
+        return name.partition("_")[0]
 
 
-def _by_tile(folder: Path) -> dict[str, Path]:
-    tiles: dict[str, Path] = {}
-    for file in image_files(folder):
-        if (first := tiles.setdefault(file.stem.removesuffix(MASK_SUFFIX), file)) is not file:
-            raise UserError(f"{first} and {file} are both the same tile. Move one of them away.")
-    return tiles
+@BENCHMARKS.register("isaid512")
+class ISaid512(ISaid):
+    """iSAID-5i as R2Net tiles it, at 512 pixels. Its scores do not compare with those on 256-pixel tiles."""
+
+    title = "iSAID-5i (512-pixel tiles)"
+    known = Known(22_972, 7581, {label: row[3] for label, row in enumerate(TABLE, 1)})
+    size = 512

@@ -1,0 +1,73 @@
+"""Command-line flags for the fields of `Options`, which every command spells the same way."""
+
+import argparse
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from protocols.options import Options
+from registry import UserError
+
+FLAGS = {"settings": "--set", "validation": "--validate"}
+"""The options whose flag is not their own name."""
+
+MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
+
+
+def new_parser(program: str, description: str | None) -> argparse.ArgumentParser:
+    """A parser that leaves out what the user did not give, so that defaults stand in one place."""
+    return argparse.ArgumentParser(program, description=description, argument_default=argparse.SUPPRESS)
+
+
+def add_options(parser: argparse.ArgumentParser, names: Iterable[str], **helps: str) -> None:
+    """Adds a flag for each of those options. `helps` replaces the descriptions that do not suit the command."""
+    for name in names:
+        field = Options.model_fields[name]
+        shape, default = get_origin(field.annotation), field.default
+        details: dict[str, Any] = {"metavar": name.upper().split("_")[-1]}
+        if field.annotation is bool:
+            details = {"action": "store_true"}
+        elif shape is Literal:
+            details = {"choices": get_args(field.annotation)}
+        elif shape in (tuple, dict):
+            details = {**MANY, "metavar": "N" if shape is tuple else "KEY=VALUE"}
+        shown = (
+            "" if not default or field.default_factory else f" (default: {default[0] if shape is tuple else default})"
+        )
+        parser.add_argument(_flag(name), dest=name, help=helps.get(name, f"{field.description}{shown}"), **details)
+
+
+def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> dict[str, Any]:
+    """What the user gave, by name."""
+    return vars(parser.parse_args(argv))
+
+
+def checked(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments, with the options among them validated and typed. An error names the flag."""
+    given = {name: value for name, value in arguments.items() if name in Options.model_fields}
+    if "settings" in given:
+        given["settings"] = _settings(given["settings"])
+    options = Options.parse(given, spell=_flag)
+    return arguments | {name: getattr(options, name) for name in given}
+
+
+def several(names: Any) -> list[Any]:
+    """What a Python caller gave as one item or as many."""
+    return [names] if isinstance(names, str | Path) else list(names)
+
+
+def _flag(name: str) -> str:
+    return FLAGS.get(name, f"--{name.replace('_', '-')}")
+
+
+def _settings(pairs: Sequence[str]) -> dict[str, str]:
+    settings: dict[str, str] = {}
+    for pair in pairs:
+        key, equals, value = (part.strip() for part in pair.partition("="))
+        if not equals:
+            raise UserError(f"--set {pair} has no value. Write --set {key}=VALUE, with no spaces.")
+        if settings.setdefault(key, value) != value:
+            raise UserError(
+                f"--set gives {key} twice. Give one value, and run again for another: the rows share a table."
+            )
+    return settings

@@ -1,0 +1,72 @@
+"""COCO-20i, and its transfer to PASCAL."""
+
+from pathlib import Path
+
+from protocols.benchmark import Benchmark, Known, Part, divide
+from protocols.benchmarks import pascal
+from protocols.data.instances import Instances, InstanceSplit
+from protocols.data.layout import listed_pairs, locate, released_list, roots
+from protocols.splits import Split
+from registry import BENCHMARKS, UserError
+from registry.errors import NoData
+
+NAMES = (
+    "person", "bicycle", "car", "motorcycle", "airplane", "bus", "train", "truck", "boat", "traffic light",
+    "fire hydrant", "stop sign", "parking meter", "bench", "bird", "cat", "dog", "horse", "sheep", "cow", "elephant",
+    "bear", "zebra", "giraffe", "backpack", "umbrella", "handbag", "tie", "suitcase", "frisbee", "skis", "snowboard",
+    "sports ball", "kite", "baseball bat", "baseball glove", "skateboard", "surfboard", "tennis racket", "bottle",
+    "wine glass", "cup", "fork", "knife", "spoon", "bowl", "banana", "apple", "sandwich", "orange", "broccoli",
+    "carrot", "hot dog", "pizza", "donut", "cake", "chair", "couch", "potted plant", "bed", "dining table", "toilet",
+    "tv", "laptop", "mouse", "remote", "keyboard", "cell phone", "microwave", "oven", "toaster", "sink",
+    "refrigerator", "book", "clock", "vase", "scissors", "teddy bear", "hair drier", "toothbrush",
+)  # fmt: skip
+CLASSES = dict(enumerate(NAMES, 1))
+PASCAL_NAMES = {"airplane": "aeroplane", "motorcycle": "motorbike", "couch": "sofa", "tv": "TV monitor"}
+"""The classes that PASCAL has under another name."""
+
+FOLDERS = ("coco", "coco2014", "mscoco", "mscoco2014")
+HOW_TO_GET = "`fssbench prepare coco --download` fetches COCO 2014."
+
+
+@BENCHMARKS.register("coco")
+class Coco(Benchmark):
+    """COCO-20i: COCO 2014, 80 classes in four interleaved folds."""
+
+    name = "coco"
+    title = "COCO-20i"
+    classes = CLASSES
+    folds = divide(list(CLASSES), 4, interleaved=True)
+    known = Known(82_081, 40_137)
+    episodes = 5000
+    size = 480
+
+    def split(self, data: Path, part: Part) -> Split:
+        places, skip = roots(data, *FOLDERS), self.rules.unpaired == "skip"
+        if listed := released_list(places, "coco", part):
+            return Split("coco", listed.parent, listed_pairs(listed, places, skip=skip), CLASSES, {(0, 0, 0): 0})
+        # 2017 divides the same images differently. It is read where there is no 2014, and is never the benchmark.
+        only_2017 = _instances(places, "val2017") and not _instances(places, "val2014", "train2014")
+        name = ("val" if part == "test" else "train") + ("2017" if only_2017 else "2014")
+        file, images = _instances(places, name), locate(places, name, f"images/{name}")
+        if file is None or images is None:
+            raise NoData(f"No COCO in {data}: expected annotations/instances_{name}.json and {name}/. {HOW_TO_GET}")
+        instances = Instances(file)
+        if strays := [category for category in instances.categories if category not in NAMES]:
+            raise UserError(f"{file} has the category '{strays[0]}', which COCO lacks. Describe such data in YAML.")
+        return InstanceSplit("coco", images, instances.files(images, skip=skip), CLASSES, {}, instances)
+
+
+@BENCHMARKS.register("coco2pascal")
+class CocoToPascal(pascal.Pascal):
+    """Cross-domain: a COCO-20i model, on the PASCAL classes that were novel in its fold."""
+
+    title = "COCO-20i to PASCAL"
+    source = Coco()
+
+    def tested(self, novel: tuple[int, ...]) -> tuple[int, ...]:
+        names = {PASCAL_NAMES.get(CLASSES[label], CLASSES[label]) for label in novel}
+        return tuple(label for label, name in self.classes.items() if name in names)
+
+
+def _instances(places: list[Path], *names: str) -> Path | None:
+    return locate(places, *(f"annotations/instances_{name}.json" for name in names))

@@ -1,0 +1,152 @@
+"""PASCAL-5i: VOC 2012, with SBD's labels for training."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from protocols.benchmark import Benchmark, Known, Part, Rules, divide
+from protocols.data.layout import by_stem, image_files, listed_pairs, locate, read_names, released_list, roots, unpaired
+from protocols.images import SUFFIXES, Colour
+from protocols.splits import Pairs, Split
+from registry import BENCHMARKS, IGNORE, UserError
+from registry.errors import NoData
+
+NAMES = (
+    "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow",
+    "dining table", "dog", "horse", "motorbike", "person", "potted plant", "sheep", "sofa", "train", "TV monitor",
+)  # fmt: skip
+CLASSES = dict(enumerate(NAMES, 1))
+FOLDERS = ("pascal", "voc", "vocdevkit", "vocdevkit2012", "voc2012", "sbd", "benchmark", "benchmark_release", "dataset")
+HOW_TO_GET = "`fssbench prepare pascal --download` fetches VOC 2012 and SBD."
+
+
+def voc_colour(label: int) -> Colour:
+    """VOC's palette deals a label's bits out to red, green and blue in turn, from their highest bit down."""
+    red, green, blue = (sum((label >> 3 * bit + band & 1) << 7 - bit for bit in range(3)) for band in range(3))
+    return red, green, blue
+
+
+COLOURS = {voc_colour(label): label for label in (0, *CLASSES, IGNORE)}
+
+
+class PascalRules(Rules):
+    """PASCAL's rules.
+
+    Attributes:
+        train_list: `noval` is VOC's training list with SBD's `train_noval`, as in PFENet, BAM and FPTrans. `all` is
+            every labelled image outside VOC's validation list, and `voc` is VOC's training list alone.
+    """
+
+    train_list: Literal["noval", "all", "voc"] = "noval"
+
+    TRAINING_ONLY: ClassVar[tuple[str, ...]] = (*Rules.TRAINING_ONLY, "train_list")
+
+
+@dataclass(frozen=True)
+class PascalSplit(Split):
+    """Reads SBD's MATLAB files as well as masks."""
+
+    def labels(self, name: str) -> np.ndarray:
+        if (file := self.files[name][1]).suffix.lower() != ".mat":
+            return super().labels(name)
+        from scipy.io import loadmat
+
+        try:
+            return loadmat(file)["GTcls"]["Segmentation"][0, 0]
+        except Exception as error:  # the reader raises whatever the damage leads it to
+            raise UserError(
+                f"{file} is not one of SBD's class files ({error}). Replace it with a whole copy."
+            ) from None
+
+
+@BENCHMARKS.register("pascal")
+class Pascal(Benchmark):
+    """PASCAL-5i: VOC 2012 and SBD, 20 classes in four folds."""
+
+    title = "PASCAL-5i"
+    classes = CLASSES
+    folds = divide(list(CLASSES), 4)
+    rules: PascalRules = PascalRules()
+    known = Known(5953, 1449)
+    episodes = 5000
+    size = 480
+
+    def split(self, data: Path, part: Part) -> Split:
+        places, skip = roots(data, *FOLDERS), self.rules.unpaired == "skip"
+        listed = released_list(places, "pascal", part)
+        if listed and (part == "test" or self.rules.train_list == "noval"):
+            return PascalSplit("pascal", listed.parent, listed_pairs(listed, places, skip=skip), CLASSES, COLOURS)
+        if (images := locate(places, "JPEGImages")) is None:
+            raise NoData(f"No PASCAL VOC in {data}: expected VOC2012/JPEGImages, or its like. {HOW_TO_GET}")
+        voc = images.parent
+        own, added = _masks([voc], "SegmentationClass"), _masks(places, "cls") | _masks(places, "SegmentationClassAug")
+        names = _list(voc, "val") if part == "test" else self._training_names(voc, places, added)
+        files = _find(
+            names, voc, by_stem(image_files(images)), added | own, skip
+        )  # VOC's masks mark void; SBD's do not
+        return PascalSplit("pascal", voc, files, CLASSES, COLOURS)
+
+    def _training_names(self, voc: Path, places: list[Path], added: dict[str, Path]) -> list[str]:
+        names, tested = _list(voc, "train"), set(_list(voc, "val"))
+        if shared := sorted(tested.intersection(names)):
+            raise UserError(
+                f"Training would see a test image: train.txt and val.txt in {voc / 'ImageSets/Segmentation'} share "
+                f"{len(shared)} names, such as {shared[0]}. Restore VOC's lists, or use a method that does not train."
+            )
+        if self.rules.train_list == "voc":
+            return names
+        if not added:
+            raise NoData(
+                f"Training on PASCAL needs SBD's labels, but neither benchmark_RELEASE/dataset/cls nor "
+                f"SegmentationClassAug is beside {voc}. {HOW_TO_GET} Or use --set protocol.train_list=voc."
+            )
+        if self.rules.train_list == "all":
+            more = list(added)
+        elif noval := locate(places, "train_noval.txt", "ImageSets/Segmentation/train_noval.txt"):
+            more = read_names(noval)
+        elif (main := voc / "ImageSets/Main/train.txt").is_file():  # SBD's half of the images that it labels
+            more = [name for name in read_names(main) if name in added]
+        else:
+            raise NoData(
+                f"PASCAL's training list needs SBD's train_noval.txt or {main}. Put one of them there, or use "
+                "--set protocol.train_list=all."
+            )
+        return list(dict.fromkeys([*names, *(name for name in more if name not in tested)]))
+
+
+class WholePascal(Pascal):
+    """The source of the cross-domain benchmarks: one model, trained on all 20 classes."""
+
+    name = "pascal-all"
+    recipes_of = "pascal"
+    folds = ((),)
+    size = 400
+
+
+class FromPascal(Benchmark):
+    """A data set that is tested as PATNet tests it, with a model trained on all of PASCAL."""
+
+    source = WholePascal()
+    folds = ((),)
+    rules = Rules(min_area=1, sampler="class", score_size=400)
+    episodes = 600
+
+
+def _masks(places: list[Path], name: str) -> dict[str, Path]:
+    folder = locate(places, f"{name}/{name}", name)  # an archive tool may have nested it in a folder of its own name
+    return by_stem(image_files(folder, suffixes=[*SUFFIXES, ".mat"])) if folder else {}
+
+
+def _list(voc: Path, name: str) -> list[str]:
+    file = voc / f"ImageSets/Segmentation/{name}.txt"
+    if not file.is_file() or not (names := read_names(file)):
+        raise UserError(f"{file} is missing or empty. Restore it from VOC's archive. {HOW_TO_GET}")
+    return names
+
+
+def _find(names: list[str], voc: Path, images: dict[str, Path], masks: dict[str, Path], skip: bool) -> Pairs:
+    lacking = [(name, what) for name in names for what, has in (("image", images), ("mask", masks)) if name not in has]
+    unpaired([f"{name} is listed, but has no {what} in {voc}" for name, what in lacking], skip=skip)
+    return {name: (images[name], masks[name]) for name in names if name in images and name in masks}

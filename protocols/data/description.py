@@ -1,0 +1,65 @@
+"""The YAML file that describes a user's data set."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from protocols.documents import read_record
+from registry.records import Record
+
+
+class Files(Record):
+    """Where some images and their labels lie.
+
+    Attributes:
+        images: Their folder.
+        masks: The folder of masks with the same names.
+        mask_suffix: What a mask's name has before its extension that its image's lacks, such as `_mask`.
+        annotations: A COCO instances file, in place of masks.
+        list: A file with the paths of an image and its mask on each line, in place of the folders.
+        names: A file with an image's name on each line, to use only those.
+    """
+
+    images: str | None = None
+    masks: str | None = None
+    mask_suffix: str = ""
+    annotations: str | None = None
+    list: str | None = None
+    names: str | None = None
+
+
+class Description(Files):
+    """A user's benchmark. `docs/own-data.md` explains each key."""
+
+    name: str | None = None
+    title: str | None = None
+    root: str = "."
+    train: Files | None = None
+    test: Files | None = None
+    mmseg: str | None = None
+    like: str | None = None
+    classes: tuple[str, ...] | dict[str, str | tuple[str, ...]] | None = None
+    folds: PositiveInt | tuple[tuple[str, ...], ...] | None = None
+    test_share: float = Field(0.5, gt=0, le=1)
+    split_seed: NonNegativeInt = 0
+    shots: int = Field(1, ge=1, le=100)
+    supports: Literal["dense", "bbox", "scribble"] = "dense"
+    episodes: int | None = Field(None, ge=1, le=1_000_000)
+    size: int | None = Field(None, ge=32, le=2048)
+    rules: dict[str, Any] = Field({})
+
+    @classmethod
+    def of(cls, file: Path) -> "Description":
+        """Reads the file. A Python file is taken for an mmsegmentation config."""
+        return cls(mmseg=file.name) if file.suffix.lower() == ".py" else read_record(cls, file)
+
+    @classmethod
+    def _from_text(cls, key: str, value: Any) -> Any:
+        return value if key == "folds" else super()._from_text(key, value)  # a number of folds is no list
+
+    def files(self, part: Literal["train", "test"]) -> Files | None:
+        """The split's own keys, over those at the top; None if it has no section."""
+        if (own := getattr(self, part)) is None:
+            return None
+        return Files(**{key: getattr(self, key) for key in Files.model_fields} | own.essence())

@@ -1,0 +1,83 @@
+"""Fills a folder piece by piece, in parallel, so that it can stop anywhere and go on."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from protocols.console import in_threads
+from protocols.data.layout import UNFINISHED
+from protocols.locks import exclusive
+from registry import UserError
+from registry.storage import stamp
+
+JOURNAL = ".prepared"
+
+
+class Piece(NamedTuple):
+    """Some work.
+
+    Attributes:
+        name: The same in every run.
+        sources: The files that it reads. It is done again if they change.
+        write: Given the folder, writes its files there, and gives their paths.
+    """
+
+    name: str
+    sources: Sequence[Path]
+    write: Callable[[Path], Iterable[Path]]
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[None]:
+    """Claims a folder that is new or was filled before. Readers refuse it until this ends without an error."""
+    if folder.is_dir() and not (folder / JOURNAL).exists() and any(folder.glob("[!.]*")):
+        raise UserError(f"{folder} already holds files that prepare did not write. Give a new folder as --to.")
+    with exclusive(folder / ".lock", folder):
+        (folder / JOURNAL).touch()
+        (folder / UNFINISHED).touch()
+        yield
+        (folder / UNFINISHED).unlink()
+
+
+def holds(folder: Path, names: Iterable[str]) -> bool:
+    """Whether pieces of those names were written, and all their files are still there."""
+    done = _read(folder)
+    return all(name in done and _present(folder, done[name][1]) for name in names)
+
+
+def fill(folder: Path, pieces: Sequence[Piece], label: str, workers: int) -> int:
+    """Writes the pieces that are new, changed or incomplete, and returns how many those were."""
+    done = _read(folder)
+    stamps = {piece.name: [stamp(file) for file in piece.sources] for piece in pieces}
+
+    def finished(piece: Piece) -> bool:
+        before, files = done.get(piece.name, (None, ()))
+        return before == stamps[piece.name] and _present(folder, files)
+
+    def write(piece: Piece) -> list[str]:
+        files = [file.relative_to(folder).as_posix() for file in piece.write(folder)]
+        for outdated in {*done.get(piece.name, (None, ()))[1]} - {*files}:
+            (folder / outdated).unlink(missing_ok=True)
+        return files
+
+    if left := [piece for piece in pieces if not finished(piece)]:
+        with (folder / JOURNAL).open("a", encoding="utf-8") as journal:
+            for piece, files in in_threads(label, left, write, unit="file", workers=workers):
+                print("\n" + json.dumps([piece.name, stamps[piece.name], files]), end="", file=journal, flush=True)
+    return len(left)
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    """The stamps of each finished piece's sources, and its files."""
+    done = {}
+    for line in (folder / JOURNAL).read_bytes().splitlines():
+        with suppress(ValueError):  # a killed process leaves half a line
+            name, *entry = json.loads(line)
+            done[name] = entry
+    return done
+
+
+def _present(folder: Path, files: Iterable[str]) -> bool:
+    return all((folder / file).exists() for file in files)

@@ -1,0 +1,108 @@
+"""Makes a data set ready from its publisher's files, which it never changes."""
+
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from protocols.arguments import add_options, checked, new_parser, parse
+from protocols.options import Options
+from registry import UserError
+from registry.command import exit_status
+from registry.errors import unknown
+
+BENCHMARK_OF = {
+    "isaid": "isaid",
+    "isaid512": "isaid512",
+    "pascal": "pascal",
+    "coco": "coco",
+    "fss1000": "pascal2fss1000",
+    "xray": "pascal2xray",
+    "deepglobe": "pascal2deepglobe",
+}
+"""The data sets, and the benchmark that tests on each."""
+
+
+def prepare(
+    dataset: str,
+    source: str | Path | None = None,
+    to: str | Path | None = None,
+    *,
+    download: bool = False,
+    mirror: str | None = None,
+    skip_unpaired: bool = False,
+    workers: int | None = None,
+) -> Path:
+    """Cuts, copies or unpacks a data set. A second call does only what is missing or has changed.
+
+    Args:
+        dataset: A key of `BENCHMARK_OF`.
+        source: The publisher's folders or archives.
+        to: A new folder, or one that an earlier call filled; by default the data set's name in the data folder.
+        download: Whether to fetch the publisher's archives, in place of a `source`.
+        mirror: The address of a folder that has those archives under the same names.
+        skip_unpaired: Whether a scene that lacks its image or its mask is left out, rather than an error.
+        workers: Threads. Each holds one scene in memory.
+
+    Returns:
+        The folder, for `data`.
+    """
+    from protocols.console import say
+    from protocols.data import journal, releases, tiling
+
+    dataset = next((name for name, benchmark in BENCHMARK_OF.items() if benchmark == dataset), dataset)
+    if dataset not in BENCHMARK_OF:
+        raise unknown("data set", dataset, BENCHMARK_OF)
+    if bool(source) == (download := download or bool(mirror)):
+        raise UserError("Give either --from, with the folder of the publisher's files, or --download.")
+    if download and dataset not in releases.DOWNLOADS:
+        raise UserError(f"{dataset} has no stable public address. Download it yourself, and pass its folder as --from.")
+    cutters = {"isaid": tiling.isaid_pieces, "isaid512": tiling.isaid_pieces, "deepglobe": tiling.deepglobe_pieces}
+    pieces_in = cutters.get(dataset, releases.release_pieces)
+    folder = Path(to or Options().data / dataset).expanduser().absolute()
+    fetched, pieces = folder / ".downloads", []
+    if source:
+        raw = Path(source).expanduser()
+        if not raw.is_dir():
+            raise UserError(f"--from {raw} is not a folder. Give the one that holds the publisher's files.")
+        if folder.resolve().is_relative_to(raw.resolve()):
+            raise UserError(f"--to {folder} lies in --from {raw}, which is never changed. Give a folder outside it.")
+        pieces = pieces_in(dataset, raw, skip=skip_unpaired)
+    with journal.filling(folder):
+        if download and not journal.holds(folder, [url.rpartition("/")[2] for url in releases.DOWNLOADS[dataset]]):
+            pieces = pieces_in(dataset, releases.download(dataset, fetched, mirror), skip=False)
+        threads = max(1, Options().workers if workers is None else workers)
+        written = journal.fill(folder, pieces, f"Preparing {dataset}", threads)
+    shutil.rmtree(fetched, ignore_errors=True)
+    say(f"{folder} is ready." if written else f"{folder} was already up to date.")
+    return folder
+
+
+def _command(arguments: dict[str, Any]) -> None:
+    from protocols.check import check
+
+    folder = prepare(**checked(arguments))
+    benchmark = BENCHMARK_OF.get(arguments["dataset"], arguments["dataset"])
+    skip = {"protocol.unpaired": "skip"} if arguments.get("skip_unpaired") else {}
+    check(f"{benchmark}-1shot", data=folder, settings=skip).show()
+
+
+def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.prepare") -> int:
+    """The command line."""
+    parser = new_parser(program, __doc__)
+    parser.add_argument("dataset", help=", ".join(BENCHMARK_OF))
+    parser.add_argument("--from", dest="source", metavar="RAW", help="the publisher's folders or archives")
+    parser.add_argument(
+        "--to", metavar="FOLDER", help="where it goes (default: the data set's name in the data folder)"
+    )
+    parser.add_argument("--download", action="store_true", help="fetch the publisher's archives (pascal and coco)")
+    parser.add_argument("--mirror", metavar="URL", help="fetch them from this folder instead")
+    parser.add_argument("--skip-unpaired", action="store_true", help="leave out scenes that lack an image or a mask")
+    add_options(parser, ["workers"], workers="threads, each with one scene in memory (default: the cores, up to 8)")
+    arguments = parse(parser, argv)
+    return exit_status(lambda: _command(arguments))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
