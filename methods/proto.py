@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from methods.layers.matching import cosines, masked_mean, two_class_logits, unit
-from methods.layers.vit import ViT, ViTSettings
+from methods.layers.mmseg import GridSettings, grid_encoder
 from registry import METHODS
 from registry.frame import Frame
 from registry.method import Episodes, Features, Method, Prediction
@@ -17,11 +17,11 @@ class Proto(Method):
     """One target and one background prototype on a frozen ViT, matched by cosine. No training."""
 
     title = "Prototype"
-    Settings = ViTSettings
+    Settings = GridSettings
 
-    def __init__(self, settings: ViTSettings, task: Task) -> None:
+    def __init__(self, settings: GridSettings, task: Task) -> None:
         super().__init__(settings, task)
-        self.encoder = ViT(settings).requires_grad_(False)
+        self.encoder = grid_encoder(settings).requires_grad_(False)
 
     @property
     def frame(self) -> Frame:

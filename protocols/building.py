@@ -1,4 +1,4 @@
-"""Builds a job's networks and gives them their weights."""
+"""Builds a model's networks and gives them their weights."""
 
 import hashlib
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from protocols import checkpoints
-from protocols.jobs import Job
+from protocols.jobs import Model
 from protocols.plans import StagePlan
 from protocols.released import import_checkpoint
 from protocols.slots import Slot
@@ -17,15 +17,15 @@ from registry.method import Method
 from registry.network import Network, Task
 
 
-def blank(job: Job, stage: StagePlan | None = None) -> Any:
-    """The job's method, or the network that a stage trains, with seeded random weights."""
-    cls, settings = METHODS.get(job.plan.method), job.plan.settings
-    check_imported(cls, job.plan.code)
+def blank(model: Model, stage: StagePlan | None = None) -> Any:
+    """The method, or the network that a stage trains, with seeded random weights."""
+    cls, settings = METHODS.get(model.plan.method), model.plan.settings
+    check_imported(cls, model.plan.code)
     if stage is not None:
         cls, settings = cls if stage.episodic else cls.parts[stage.name], stage.settings
-    base_classes = len(job.header.classes) if job.header else job.plan.base_classes or len(job.fold.base)
-    torch.manual_seed(job.train_seed % 2**63)
-    return cls(cls.Settings.parse(settings), Task(job.fold.protocol.shots, base_classes))
+    base_classes = len(model.header.classes) if model.header else model.plan.base_classes or model.base_classes
+    torch.manual_seed(model.seed % 2**63)
+    return cls(cls.Settings.parse(settings), Task(model.shots, base_classes))
 
 
 def pretrained(network: Any) -> Any:
@@ -35,38 +35,41 @@ def pretrained(network: Any) -> Any:
     return network
 
 
-def after(job: Job, finished: Sequence[Slot], stage: StagePlan | None = None) -> Method:
+def after(model: Model, finished: Sequence[Slot], stage: StagePlan | None = None) -> Method:
     """The method as those stages leave it, for the next `stage` or for scoring.
 
     Pretrained weights are fetched only if no checkpoint replaces them.
     """
-    method = blank(job, stage)
+    method = blank(model, stage)
     last = max((place for place, slot in enumerate(finished) if slot.plan.episodic), default=None)
     if last is None:
         pretrained(method)
     for slot in finished[last or 0 :]:
-        network = method if slot.plan.episodic else blank(job, slot.plan)
-        checkpoints.load_strictly(network, checkpoints.read_tensors(slot.weights), slot.weights)
+        network = method if slot.plan.episodic else blank(model, slot.plan)
+        state = checkpoints.read_tensors(slot.weights)
+        if stage is None and network is method and slot.plan.settings != model.plan.settings:
+            state = {key: state[key] for key in state.keys() & method.state_dict().keys()}  # `test.` may drop a module
+        checkpoints.load_strictly(network, state, slot.weights)
         if network is not method:
             method.adopt(slot.plan.name, network)
     return method
 
 
-def final(job: Job) -> Method:
-    """The method that the job scores."""
-    if job.checkpoint is None:
-        return after(job, list(job.slots()))
-    method = blank(job)
-    if job.header:
-        state = checkpoints.read_tensors(job.checkpoint)
+def final(model: Model, finished: Sequence[Slot] = ()) -> Method:
+    """The method as it is scored: with the user's checkpoint, or else after those stages."""
+    if model.checkpoint is None:
+        return after(model, finished)
+    method = blank(model)
+    if model.header:
+        state = checkpoints.read_tensors(model.checkpoint)
     else:
-        imported = import_checkpoint(type(method), job.checkpoint, job.fold.protocol.shots)
+        imported = import_checkpoint(type(method), model.checkpoint, model.shots)
         state = imported.state
         if imported.rebuilt:
             encoder = method.get_submodule(imported.rebuilt)
             encoder.load_pretrained()
             state = state | encoder.state_dict(prefix=f"{imported.rebuilt}.")
-    checkpoints.load_strictly(method, state, job.checkpoint)
+    checkpoints.load_strictly(method, state, model.checkpoint)
     return method
 
 

@@ -8,7 +8,13 @@ VERBS = {
     "run": ("protocols.run", "train what is missing, evaluate, and write tables"),
     "prepare": ("protocols.prepare", "make a data set ready from its publisher's files"),
     "check": ("protocols.check", "check a protocol's data, and count its images"),
+    "profile": ("protocols.profile", "measure parameters, FLOPs, latency and memory"),
+    "predict": ("protocols.predict", "segment your own images from a few labelled ones"),
+    "export": ("protocols.export", "write a protocol's episodes for other code"),
+    "score": ("protocols.score", "score the masks that other code made"),
     "tables": ("reports.tables", "write the tables of a results folder again"),
+    "compare": ("reports.compare", "test whether one method is really better than another"),
+    "report": ("reports.report", "write the figures and an HTML report"),
 }
 
 

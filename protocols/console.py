@@ -9,17 +9,20 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from protocols import team
+
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 
 def say(message: str) -> None:
-    """Prints a line without breaking a progress bar."""
-    tqdm.write(message, file=sys.stderr)
+    """Prints a line without breaking a progress bar. In a team, only the leader speaks."""
+    if team.LEADS:
+        tqdm.write(message, file=sys.stderr)
 
 
 def progress(label: str, total: int, unit: str, *, done: int = 0) -> Any:
-    """A bar with the time left. In a log file it is redrawn only twice a minute."""
+    """A bar with the time left. In a log file it is redrawn only twice a minute. Without a label it is hidden."""
     interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm(
         desc=label,
@@ -30,6 +33,7 @@ def progress(label: str, total: int, unit: str, *, done: int = 0) -> Any:
         maxinterval=2 * interval + 10,
         dynamic_ncols=True,
         smoothing=0.05,
+        disable=not (label and team.LEADS),
     )
 
 

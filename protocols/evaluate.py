@@ -1,105 +1,120 @@
-"""Episodes to pixel counts."""
+"""Predictions to pixel counts."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from protocols.cache import FeatureCache
+from protocols import team
 from protocols.folds import Fold
 from protocols.hardware import Hardware
-from protocols.loading import Cast, Loaded, Loader, Use, chunks, prefetch, threads
-from protocols.steps import Steps, to_device
-from registry import UserError
+from protocols.ordering import for_reuse
+from protocols.predictions import Predicted, margins, not_finite, predictions
+from protocols.steps import to_device
 from registry.episodes import Episode
 from registry.frame import Frame
 from registry.labels import resize_labels
 from registry.method import Method
-from registry.metrics import Counts
+from registry.metrics import Counts, confusion
+
+ROUND = 8
+"""Batches between two exchanges of counts in a team."""
 
 
-def confusion(scores: Tensor, mask: np.ndarray, frame: Frame, score_size: int | None = None) -> Tensor:
-    """True positives, false positives, false negatives and true negatives, as `(4,)` int64.
+class Outcome(NamedTuple):
+    """An episode's counts, and the cosine between its `target_vector` and the query's true prototype, if it has one."""
 
-    Args:
-        scores: `(2, h, w)`, in the frame.
-        mask: `(H, W)` uint8 at the original size; 255 is left out.
-        frame: The method's.
-        score_size: The side at which to compare them, if not at the original size.
-    """
-    original = mask.shape[0], mask.shape[1]
-    if score_size:
-        mask = resize_labels(mask, score_size, score_size)
-    margin = (scores[1].float() - scores[0].float())[None, None]  # resizing is linear, so one map does for two
-    found = frame.restore(margin, original, (mask.shape[0], mask.shape[1]))[0] > 0
-    labels = to_device([mask], scores.device)
-    target, background = labels == 1, labels == 0
-    outcomes = torch.cat([found & target, found & background, ~found & target, ~found & background])
-    return outcomes.flatten(1).count_nonzero(dim=1)
+    counts: Counts
+    similarity: float | None = None
 
 
 def evaluate(
-    method: Method, fold: Fold, episodes: Iterable[Episode], hardware: Hardware, precision: str = "fp32"
-) -> Iterator[dict[Episode, Counts]]:
-    """Scores the episodes, and yields their counts batch by batch.
+    method: Method,
+    fold: Fold,
+    episodes: Iterable[Episode],
+    hardware: Hardware,
+    precision: str = "fp32",
+    watch: Callable[[Predicted], None] | None = None,
+) -> Iterator[dict[Episode, Outcome]]:
+    """Scores the episodes, each once in the whole team, and yields everyone's outcomes as they come.
 
-    They run in order of class and query, so that an image's features are reused soon and then dropped.
+    `watch` is shown each of this process's batches.
     """
-    split, frame, score_size = fold.protocol.test.split, method.frame, fold.protocol.rules.score_size
-    loader = Loader(method.eval(), split, fold.test_sampler, supports=fold.protocol.supports)
-    batches = chunks([loader.cast(episode, method.unlabelled) for episode in sorted(episodes)], hardware.batch_size)
-    schedule = _schedule(batches)
-    steps = Steps(method, hardware.device, FeatureCache(hardware.cache_bytes, schedule), hardware.batch_size)
-
-    def needs(number: int) -> list[Use | Episode]:
-        uses = [use for cast in batches[number] for use in cast.uses]
-        fresh = [use for use in uses if schedule[use][0] == number or not hardware.cache_bytes]
-        return [*fresh, *(cast.episode for cast in batches[number])]
-
-    def read(key: Use | Episode) -> Any:
-        return loader.load(key) if isinstance(key, Use) else split.mask(key.query, key.class_id)
-
-    with threads(hardware.workers) as pool:
-        for number, arrays in prefetch(pool, range(len(batches)), needs, read):
-
-            def load(uses: list[Use], arrays: dict[Any, Any] = arrays) -> dict[Use, Loaded]:
-                evicted = [use for use in uses if use not in arrays]
-                return arrays | dict(zip(evicted, pool.map(loader.load, evicted), strict=True))
-
-            steps.cache.batch, casts = number, batches[number]
-            with torch.inference_mode():
-                with hardware.computing_in(precision):
-                    scores = method.segment(steps.episodes(casts, load)).scores
-                _check(method, scores, len(casts))
-                rows = [
-                    confusion(each, arrays[cast.episode], frame, score_size)
-                    for each, cast in zip(scores, casts, strict=True)
-                ]
-            yield {
-                cast.episode: Counts(cast.episode.class_id, cast.episode.query, *row)
-                for cast, row in zip(casts, torch.stack(rows).tolist(), strict=True)
-            }
+    own = _outcomes(method, fold, team.share(for_reuse(episodes)), hardware, precision, watch)
+    while batches := [
+        batch for each in team.gather(list(islice(own, ROUND if team.SIZE > 1 else 1))) for batch in each
+    ]:
+        yield from batches
 
 
-def _schedule(batches: Sequence[Sequence[Cast]]) -> dict[Hashable, list[int]]:
-    """The batches that need each use, and each view: a view is needed when one of its uses first comes up."""
-    schedule: dict[Hashable, list[int]] = defaultdict(list)
-    for number, casts in enumerate(batches):
-        for use in dict.fromkeys(use for cast in casts for use in cast.uses):
-            if use not in schedule:
-                schedule[use.view].append(number)
-            schedule[use].append(number)
-    return schedule
+def count(scores: Tensor, truths: Sequence[np.ndarray], frame: Frame, score_size: int | None = None) -> Tensor:
+    """`(N, 4)` int64 true positives, false positives, false negatives and true negatives.
+
+    Args:
+        scores: `(N, 2, h, w)`, in the frame.
+        truths: `(H, W)` uint8 at the original size; 255 is left out.
+        frame: The method's.
+        score_size: The side at which to compare them, if not at the original size.
+    """
+    alike, rows = defaultdict(list), dict[int, Tensor]()
+    for place, truth in enumerate(truths):
+        alike[truth.shape, place * truth.size >> 24].append(place)  # a few large images at a time
+    for (shape, _), places in alike.items():
+        found = margins(torch.stack([scores[place] for place in places]), frame, shape, score_size) > 0
+        masks = [resize_labels(truths[place], *found.shape[1:]) for place in places]
+        rows.update(zip(places, torch.stack(confusion(found, to_device(masks, scores.device)), dim=1), strict=True))
+    return torch.stack([rows[place] for place in range(len(truths))])
 
 
-def _check(method: Method, scores: Tensor, episodes: int) -> None:
-    name = type(method).__name__
-    if scores.ndim != 4 or scores.shape[:2] != (episodes, 2):
-        raise UserError(f"{name}.segment returned scores of shape {tuple(scores.shape)}. Return ({episodes}, 2, h, w).")
-    if not scores.isfinite().all():
-        raise UserError(
-            f"{name} gave scores that are not finite, so nothing is counted. Check its weights and settings."
+def _outcomes(
+    method: Method,
+    fold: Fold,
+    episodes: Sequence[Episode],
+    hardware: Hardware,
+    precision: str,
+    watch: Callable[[Predicted], None] | None,
+) -> Iterator[dict[Episode, Outcome]]:
+    """Collects each batch's numbers once the device has sent them, so that the loop never waits for it."""
+    on_the_way: deque[tuple[list[Episode], list[Tensor], torch.Event | None]] = deque()
+    for batch in predictions(method, fold, episodes, hardware, precision):
+        scores = batch.prediction.scores
+        counts = count(scores, batch.truths, method.frame, fold.protocol.rules.score_size)
+        finite = scores.isfinite().flatten(1).all(dim=1, keepdim=True)
+        columns = [torch.cat([counts, finite], dim=1), _similarity(batch, method.frame)]
+        if watch:
+            watch(batch)
+        numbers = [each.to("cpu", non_blocking=scores.is_cuda) for each in columns]
+        on_the_way.append(
+            (batch.episodes, numbers, torch.cuda.current_stream().record_event() if scores.is_cuda else None)
         )
+        while on_the_way and ((sent := on_the_way[0][2]) is None or sent.query()):
+            yield _read(method, *on_the_way.popleft()[:2])
+    hardware.synchronise()
+    yield from (_read(method, batch, numbers) for batch, numbers, _ in on_the_way)
+
+
+def _read(method: Method, episodes: Sequence[Episode], numbers: list[Tensor]) -> dict[Episode, Outcome]:
+    outcomes = {}
+    for episode, (*counts, finite), (similarity,) in zip(episodes, *map(Tensor.tolist, numbers), strict=True):
+        if not finite:
+            raise not_finite(method)
+        row = Counts(episode.class_id, episode.query, *counts)
+        outcomes[episode] = Outcome(row, None if math.isnan(similarity) else similarity)
+    return outcomes
+
+
+def _similarity(batch: Predicted, frame: Frame) -> Tensor:
+    """`(B, 1)`: the measure of Table 6 of the AgMTR paper. It is taken here, as no method may see the query's label."""
+    extras, scores = batch.prediction.extras, batch.prediction.scores
+    if "target_vector" not in extras:
+        return scores.new_full((len(scores), 1), math.nan)
+    cells = extras["query_cells"].float()
+    target = to_device([frame.mask(truth) == 1 for truth in batch.truths], cells.device)
+    shares = functional.adaptive_avg_pool2d(target.float(), (scores.shape[2], scores.shape[3])).flatten(1)
+    return functional.cosine_similarity((shares[:, None] @ cells)[:, 0], extras["target_vector"].float())[:, None]

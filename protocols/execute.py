@@ -3,67 +3,69 @@
 from collections.abc import Sequence
 from functools import partial
 
-import torch
-
-from protocols import building
+from protocols import building, team
 from protocols.console import say
 from protocols.evaluate import evaluate
+from protocols.examples import save_examples
 from protocols.hardware import Hardware
 from protocols.jobs import Job
 from protocols.lessons import lessons_for
-from protocols.locks import exclusive
+from protocols.locks import Busy, exclusive
 from protocols.options import Options
 from protocols.rehearsal import rehearse
 from protocols.scoring import score_job
 from protocols.slots import Slot
 from protocols.train import Trainer
-from registry import UserError
 from registry.method import Method
 from registry.metrics import score
 
 
 def execute(jobs: Sequence[Job], options: Options) -> None:
-    """Checks all the jobs and says how long they will take, then runs them in turn."""
+    """Checks all the jobs and says how long they will take, then runs them.
+
+    A job that another command is working on is put off. In the end it is waited for, and taken over if that one died.
+    """
     hardware = Hardware.of(options)
-    try:
+    with hardware.explaining_memory():
         rehearse(jobs, hardware)
+        put_off = []
         for job in jobs:
-            _train(job, hardware)
-            score_job(job, hardware)
-    except torch.OutOfMemoryError:
-        raise UserError(
-            f"{hardware.name} ran out of memory. Lower --batch-size and --cache-mb for evaluation, or "
-            "train.micro_batch with --set for training."
-        ) from None
+            try:
+                _finish(job, hardware, wait=False)
+            except Busy:
+                put_off.append(job)
+        for job in put_off:
+            _finish(job, hardware, wait=True)
 
 
-def _train(job: Job, hardware: Hardware) -> None:
+def _finish(job: Job, hardware: Hardware, *, wait: bool) -> None:
     finished: list[Slot] = []
     for slot in job.slots():
-        if not slot.weights.exists():
-            plan = slot.plan
-            network = (
-                building.after(job, finished, plan) if plan.episodic else building.pretrained(building.blank(job, plan))
-            )
-            with exclusive(slot.folder / ".lock", job):
-                if not slot.weights.exists():
-                    _train_stage(job, slot, network.to(hardware.device), hardware)
+        if not team.led(slot.weights.exists):
+            with exclusive(slot.folder / ".lock", job, wait=wait):
+                if not team.led(slot.weights.exists):
+                    _train(job, slot, finished, hardware)
         finished.append(slot)
+    score_job(job, hardware, wait=wait)
+    team.led(lambda: save_examples(job, hardware) if job.lacks_examples else None)
 
 
-def _train_stage(job: Job, slot: Slot, network: Method, hardware: Hardware) -> None:
-    fold, judge = job.fold, None
-    if slot.plan.episodic:
+def _train(job: Job, slot: Slot, finished: Sequence[Slot], hardware: Hardware) -> None:
+    fold, plan, judge = job.fold, slot.plan, None
+    if plan.episodic:
+        network = building.after(job.model, finished, plan)
         if fold.train_sampler.scarce:
             say(f"Left out of training on {fold}, for too few images: {fold.describe_scarce(fold.train_sampler)}.")
         if fold.protocol.source.rules.checkpoint == "best":
             judge = partial(_miou, network, job, hardware)
-    trainer = Trainer(lessons_for(network, fold, slot.plan.stage, job.train_seed, hardware))
-    stage = f" ({slot.plan.name})" if len(job.plan.stages) > 1 else ""
+    else:
+        network = building.pretrained(building.blank(job.model, plan))
+    trainer = Trainer(lessons_for(network.to(hardware.device), fold, plan.stage, job.train_seed, hardware))
+    stage = f" ({plan.name})" if len(job.plan.stages) > 1 else ""
     trainer.run(slot, f"Training {job}{stage}", judge)
     say(f"Saved {slot.weights}")
 
 
 def _miou(method: Method, job: Job, hardware: Hardware) -> float:
     batches = evaluate(method, job.fold, job.lists[0].episodes, hardware)
-    return score([counts for batch in batches for counts in batch.values()]).miou
+    return score([outcome.counts for batch in batches for outcome in batch.values()]).miou

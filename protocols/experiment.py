@@ -4,76 +4,108 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from protocols import team
 from protocols.benchmark import Rules
 from protocols.console import say
+from protocols.folds import Fold
 from protocols.jobs import Job
 from protocols.options import Options
 from protocols.plans import Plan, make_plan
 from protocols.protocol import Protocol
-from protocols.supplied import check_checkpoint, find_checkpoint
+from protocols.supplied import check_checkpoint, check_unseen, find_checkpoint
 from registry import METHODS, UserError
+from registry.episodes import EpisodeList
 from registry.errors import nearest
 from registry.results import Result
 
-
-def jobs_for(methods: Sequence[str], protocols: Sequence[str], options: Options) -> list[Job]:
-    """A job for each protocol, fold, method and training seed, with its data and its checkpoint checked."""
-    names = list(dict.fromkeys(name for method in methods for name in _names(str(method))))
-    return [job for name in dict.fromkeys(map(str, protocols)) for job in _jobs(names, name, options)]
+RULE_PREFIXES = ("protocol.", "test.protocol.")
 
 
-def results_for(methods: Sequence[str], protocols: Sequence[str], options: Options) -> list[Result]:
-    """Trains and scores what `options.out` lacks. Every job is checked before any of them starts."""
-    jobs = jobs_for(methods, protocols, options)
-    if pending := [job for job in jobs if job.unscored()]:
+def jobs_for(methods: Sequence[str], protocols: Sequence[str], options: Options, *, strict: bool = True) -> list[Job]:
+    """A job for each protocol, fold, method and training seed, with its data and its checkpoint checked.
+
+    If `strict`, a setting that none of the methods has is an error.
+    """
+    names = method_names(methods)
+    jobs = [job for name in dict.fromkeys(map(str, protocols)) for job in _jobs(names, name, options)]
+    if strict:
+        check_known(options.overrides, [job.plan for job in jobs])
+    return jobs
+
+
+def finish(jobs: Sequence[Job], options: Options) -> list[Result]:
+    """Trains and scores what `options.out` lacks, and returns every job's results."""
+    if pending := [jobs[place] for place in team.led(lambda: [n for n, job in enumerate(jobs) if not job.finished])]:
         options.out.mkdir(parents=True, exist_ok=True)
         from protocols.execute import execute
 
         execute(pending, options)
     else:
         say("Nothing to train or score: every result is already there.")
-    return [Result.load(job.result_path(episodes)) for job in jobs for episodes in job.lists]
+    return team.led(lambda: [Result.load(job.result_path(episodes)) for job in jobs for episodes in job.lists])
 
 
-def _names(method: str) -> list[str]:
-    return METHODS.add_file(Path(method)) if method.endswith(".py") else [METHODS.entry(method).name]
+def method_names(methods: Sequence[str | Path]) -> list[str]:
+    """The registered names, once each, with those that Python files register."""
+    found = (
+        METHODS.add_file(Path(each)) if each.endswith(".py") else [METHODS.entry(each).name]
+        for each in map(str, methods)
+    )
+    return list(dict.fromkeys(name for names in found for name in names))
 
 
-def protocol_for(name: str, data: Path, settings: Mapping[str, Any], *, validate: bool = False) -> Protocol:
-    """The protocol of that name, under the settings that begin with `protocol.` or `test.protocol.`."""
+def protocol_for(name: str | Path, data: Path, settings: Mapping[str, Any], *, validate: bool = False) -> Protocol:
+    """The protocol of that name, under those of the settings that are rules."""
     rules, test_rules = (
         {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}
-        for prefix in ("protocol.", "test.protocol.")
+        for prefix in RULE_PREFIXES
     )
     return Protocol(str(name), data, rules, validate=validate, test_overrides=test_rules)
 
 
-def _jobs(methods: Sequence[str], name: str, options: Options) -> Iterator[Job]:
-    overrides = {
-        key: value for key, value in options.settings.items() if not key.removeprefix("test.").startswith("protocol.")
-    }
-    if options.backbone is not None and overrides.setdefault("backbone", options.backbone) != options.backbone:
-        raise UserError("--backbone and --set backbone=… disagree. Give one of them.")
-    protocol = protocol_for(name, options.data, options.settings, validate=options.validation)
-    recipe, template = options.recipe or protocol.benchmark.recipe, options.checkpoint
-    folds = [protocol.fold(number) for number in protocol.fold_numbers(options.folds)]
-    count = options.episodes or protocol.benchmark.episodes
+def episode_lists(name: str | Path, options: Options) -> list[tuple[Fold, EpisodeList]]:
+    """The test episodes of each fold and seed, for a command that runs no method."""
+    check_known(options.settings, [])
+    return [(fold, episodes) for fold, lists in _folds(name, options) for episodes in lists]
 
-    for fold in folds:
-        lists = [fold.episodes(seed, count) for seed in dict.fromkeys(options.seeds)]
+
+def check_known(overrides: Mapping[str, Any], plans: Sequence[Plan]) -> None:
+    """A setting applies to the methods that have it, and at least one must."""
+    known = {key for plan in plans for key in plan.known}
+    for key in (key for key in overrides if not key.startswith(RULE_PREFIXES)):
+        if key not in known:
+            rules = {f"protocol.{rule}" for rule in Rules.model_fields}
+            group = "train" if key.startswith("train.") else ""
+            choices = ", ".join(sorted(name for name in known if name.rpartition(".")[0] == group) or sorted(rules))
+            raise UserError(f"Unknown setting '{key}'.{nearest(key, known | rules)} Choose from: {choices}.")
+        others = {
+            plan.method: None
+            for plan in plans
+            if key not in plan.known or (key.startswith("train.") and not plan.recipe)
+        }
+        if others:
+            say(f"{key} does not apply to {', '.join(others)}.")
+
+
+def _folds(name: str | Path, options: Options) -> Iterator[tuple[Fold, list[EpisodeList]]]:
+    protocol = protocol_for(name, options.data, options.settings, validate=options.validation)
+    count = options.episodes or protocol.benchmark.episodes
+    for fold in [protocol.fold(number) for number in protocol.fold_numbers(options.folds)]:
         if fold.test_sampler.scarce:
             say(f"Left out of {fold}, for too few images: {fold.describe_scarce(fold.test_sampler)}.")
-        found = {
-            method: find_checkpoint(template, method, fold.number) if template else (None, None) for method in methods
-        }
-        plans = [
-            make_plan(method, protocol.terms, recipe, overrides, header or path)
-            for method, (path, header) in found.items()
-        ]
-        _check_known(overrides, plans, report=fold is folds[0])
-        for plan, (path, header) in zip(plans, found.values(), strict=True):
+        yield fold, [fold.episodes(seed, count) for seed in dict.fromkeys(options.seeds)]
+
+
+def _jobs(methods: Sequence[str], name: str, options: Options) -> Iterator[Job]:
+    overrides = {key: value for key, value in options.overrides.items() if not key.startswith(RULE_PREFIXES)}
+    for fold, lists in _folds(name, options):
+        recipe, template = options.recipe or fold.protocol.benchmark.recipe, options.checkpoint
+        for method in methods:
+            path, header = find_checkpoint(template, method, fold.number) if template else (None, None)
+            plan = make_plan(method, fold.protocol.terms, recipe, overrides, header or path)
             if path:
-                check_checkpoint(path, header, plan, fold, options)
+                check_unseen(path, header, fold, options)
+                check_checkpoint(path, header, plan, options)
             for seed in [header.seed] if header else _train_seeds(plan, options, imported=path is not None):
                 yield Job(plan, fold, seed, lists, options, path, header)
 
@@ -82,19 +114,3 @@ def _train_seeds(plan: Plan, options: Options, *, imported: bool) -> Sequence[in
     """Weights that no seed can move are scored once."""
     seeded = not imported and (plan.recipe or plan.settings["weights"] == "random")
     return list(dict.fromkeys(options.train_seeds)) if seeded else [0]
-
-
-def _check_known(overrides: dict[str, Any], plans: Sequence[Plan], *, report: bool) -> None:
-    """A setting applies to the methods that have it, and at least one must."""
-    known = {key for plan in plans for key in plan.known}
-    for key in overrides:
-        if key not in known:
-            hint = nearest(key, known | {f"protocol.{rule}" for rule in Rules.model_fields})
-            group = "train" if key.startswith("train.") else ""
-            choices = ", ".join(sorted(name for name in known if name.rpartition(".")[0] == group))
-            raise UserError(f"Unknown setting '{key}'.{hint} Choose from: {choices}.")
-        others = [
-            plan.method for plan in plans if key not in plan.known or (key.startswith("train.") and not plan.recipe)
-        ]
-        if report and others:
-            say(f"{key} does not apply to {', '.join(others)}.")

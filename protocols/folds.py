@@ -128,8 +128,8 @@ class Fold:
     def test_identity(self) -> list[object]:
         """All that can move a given model's score on a given episode."""
         protocol = self.protocol
-        weak = [] if protocol.supports == "dense" else [protocol.supports]
-        return [protocol.test.hash, self.tested, protocol.shots, protocol.rules.of_test(), *weak]
+        particular = filter(None, [protocol.supports.replace("dense", ""), protocol.benchmark.definition])
+        return [protocol.test.hash, self.tested, protocol.shots, protocol.rules.of_test(), *particular]
 
     def facts(self, episodes: EpisodeList) -> ProtocolFacts:
         """What a result records of this fold and those episodes."""

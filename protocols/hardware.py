@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from protocols import team
 from protocols.options import Options
 from registry import UserError
 
@@ -24,12 +25,14 @@ class Hardware:
         batch_size: Episodes in an evaluation batch.
         workers: Loading threads.
         cache_bytes: The feature cache's budget.
+        disk_bytes: The budget for the training features that overflow it.
     """
 
     device: torch.device
     batch_size: int = 8
     workers: int = 0
     cache_bytes: int = 0
+    disk_bytes: int = 0
 
     @classmethod
     def of(cls, options: Options) -> "Hardware":
@@ -37,6 +40,10 @@ class Hardware:
         name = options.device if options.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
         try:
             device = torch.device(name)
+            if device.type == "cuda":
+                torch.cuda.set_device(
+                    device := torch.device("cuda", team.LOCAL_RANK if name == "cuda" else device.index)
+                )
             torch.zeros(1, device=device).item()
         except (RuntimeError, AssertionError, ImportError) as error:
             cause = str(error).partition("\n")[0][:120].rstrip(".")
@@ -45,16 +52,35 @@ class Hardware:
             ) from None
         _reuse_freed_memory()
         batch_size = options.batch_size or (8 if device.type == "cpu" else 32)
-        return cls(device, batch_size, options.workers, options.cache_mb * 2**20)
+        # A GPU encodes an image sooner than a disk returns its features.
+        disk = 64 * (device.type == "cpu") if options.disk_cache_gb is None else options.disk_cache_gb
+        return cls(device, batch_size, options.workers, options.cache_mb * 2**20, disk * 2**30 // team.SIZE)
 
     @property
     def name(self) -> str:
         """The GPU's or the processor's model."""
+        processes = f", {team.SIZE} processes" if team.SIZE > 1 else ""
         if self.device.type == "cuda":
-            return torch.cuda.get_device_name(self.device)
+            return torch.cuda.get_device_name(self.device) + processes
         if self.device.type != "cpu":
-            return str(self.device)
-        return f"{_cpu_info().get('model name') or platform.machine()}, {torch.get_num_threads()} threads"
+            return f"{self.device}{processes}"
+        return f"{_cpu_info().get('model name') or platform.machine()}, {torch.get_num_threads()} threads{processes}"
+
+    def synchronise(self) -> None:
+        """Waits until the device has done all that it was given."""
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+
+    @contextmanager
+    def explaining_memory(self) -> Iterator[None]:
+        """Turns a lack of device memory into an error with its remedy."""
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise UserError(
+                f"{self.name} ran out of memory. Lower --batch-size and --cache-mb for evaluation, or "
+                "train.micro_batch with --set for training."
+            ) from None
 
     def training_precision(self, wanted: str) -> str:
         """Resolves `auto`. Emulated bf16 is slower than float32, so only bf16 instructions count."""

@@ -15,15 +15,23 @@ MAX_SCENE_PIXELS = 20_000 * 20_000
 """The limit for scenes that are about to be cut into tiles."""
 SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp"})
 Colour = tuple[int, int, int]
+Value = int | Colour
+"""What a mask's pixel holds: an id, or a colour that is not grey."""
 Colours = Mapping[Colour, int]
 
 if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit lies below that of a scene
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_SCENE_PIXELS)
 
 
-def read_image(path: Path, *, scene: bool = False) -> np.ndarray:
-    """`(H, W, 3)` uint8 RGB."""
+def read_image(path: Path, *, scene: bool = False, deep: bool = False) -> np.ndarray:
+    """`(H, W, 3)` uint8 RGB. If `deep`, an image of more than 8 bits keeps its samples, and if grey its one band."""
     with _opened(path, scene) as image:
+        if deep and image.mode.startswith(("I", "F")):
+            return np.asarray(image)
+        if deep and image.format == "PNG" and _header(path)[24] == 16:  # of its colours, Pillow keeps the high bytes
+            import cv2
+
+            return cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR)[..., ::-1]
         if image.mode.startswith(("I", "F")):
             raise UserError(
                 f"{path} has more than 8 bits a sample, and no one scaling suits all such images. Convert it to 8 bits."
@@ -52,24 +60,52 @@ def read_labels(path: Path, colours: Colours, *, scene: bool = False, painted: b
     return labels
 
 
-def read_binary(path: Path, *, scene: bool = False) -> np.ndarray:
+def read_binary(path: Path, *, scene: bool = False, by_index: bool = False) -> np.ndarray:
     """`(H, W)` bool: where a mask is at least half as bright as its brightest pixel.
 
-    That reads masks of 0 and 1 as well as those of 0 and 255 with grey edges or noise.
+    That reads masks of 0 and 1 as well as those of 0 and 255 with grey edges or noise. With `by_index`, a
+    palette's colours do not count.
     """
     with _opened(path, scene) as image:
-        coloured = len(image.getbands()) >= 3 or (image.mode == "P" and any(image.getpalette() or ()))
+        coloured = len(image.getbands()) >= 3 or (image.mode == "P" and not by_index and any(image.getpalette() or ()))
         values = np.asarray(image.convert("RGBA").convert("L")) if coloured else _grey(image)
     return values >= max(1, (int(values.max()) + 1) // 2)
 
 
-def mask_values(path: Path) -> list[int | Colour]:
+def mask_values(path: Path) -> list[Value]:
     """What a mask holds: its ids, and those of its colours that are not grey."""
     with _opened(path, False) as image:
         if len(image.getbands()) < 3:
             return list(count_labels(_grey(image)))
-        colours = [_unpack(packed) for packed in np.unique(_pack(_rgb(image))).tolist()]
-    return [colour[0] if len(set(colour)) == 1 else colour for colour in colours]
+        return list(map(unpack_colour, count_labels(pack_colours(_rgb(image)))))
+
+
+def read_painting(path: Path) -> np.ndarray:
+    """A mask that no class table explains: `(H, W)` values or `(H, W, 3)` colours, with 0 where it is transparent."""
+    with _opened(path, True) as image:
+        if (
+            image.mode == "P"
+            and "transparency" not in image.info
+            and (image.getpalette() or [0])[:3] in ([0], [0, 0, 0])
+        ):
+            return np.asarray(image)
+        if len(image.getbands()) == 1 and image.mode != "P":
+            return _grey(image)
+        pixels = np.asarray(image.convert("RGBA"))
+    shown = pixels[..., 3] >= max(1, int(pixels[..., 3].max()) // 2)
+    colours = pixels[..., :3] * shown[..., None]
+    return colours if colours.any() or shown.all() else shown.view(np.uint8)  # black strokes on a clear layer
+
+
+def pack_colours(pixels: np.ndarray) -> np.ndarray:
+    """One number for each of `(…, 3)` uint8 colours, flat."""
+    return (pixels[..., 0].astype(np.uint32) << 16 | pixels[..., 1].astype(np.uint32) << 8 | pixels[..., 2]).ravel()
+
+
+def unpack_colour(packed: int) -> Value:
+    """The inverse of `pack_colours`, but a grey is given as its one value."""
+    colour = _unpack(packed)
+    return colour[0] if len(set(colour)) == 1 else colour
 
 
 def count_labels(labels: np.ndarray) -> dict[int, int]:
@@ -106,8 +142,9 @@ def _runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return starts, np.diff(starts, append=len(values))
 
 
-def _pack(pixels: np.ndarray) -> np.ndarray:
-    return (pixels[..., 0].astype(np.uint32) << 16 | pixels[..., 1].astype(np.uint32) << 8 | pixels[..., 2]).ravel()
+def _header(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(32)
 
 
 def _unpack(packed: int) -> Colour:
@@ -115,7 +152,7 @@ def _unpack(packed: int) -> Colour:
 
 
 def _from_colours(pixels: np.ndarray, colours: Colours, path: Path, painted: bool) -> np.ndarray:
-    packed = _pack(pixels)
+    packed = pack_colours(pixels)
     starts, lengths = _runs(packed)
     used, places = np.unique(packed[starts], return_inverse=True)
     ids = []

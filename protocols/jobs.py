@@ -3,18 +3,40 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from protocols.checkpoints import Training
 from protocols.folds import Fold
 from protocols.options import Options
 from protocols.plans import Plan, identifying
+from protocols.recording import result_path
 from protocols.slots import Slot, slots_of
 from registry.episodes import EpisodeList
+from registry.examples import examples_path
 from registry.storage import digest, file_digest, slug
 
 SCORING_REVISION = 1
 """Part of every result's identity. Raise it with any change to the harness that moves a given model's score."""
+
+
+class Model(NamedTuple):
+    """All that it takes to build a method.
+
+    Attributes:
+        plan: The method and its settings.
+        shots: K.
+        base_classes: How many it is trained on, unless a checkpoint says otherwise.
+        seed: Of its initial weights.
+        checkpoint: The user's file.
+        header: Its record of training, unless it is the authors'.
+    """
+
+    plan: Plan
+    shots: int
+    base_classes: int
+    seed: int = 0
+    checkpoint: Path | None = None
+    header: Training | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +63,12 @@ class Job:
 
     def __str__(self) -> str:
         return f"{self.plan.title} on {self.fold}" + (f", training seed {self.train_seed}" if self.train_seed else "")
+
+    @property
+    def model(self) -> Model:
+        """What it builds."""
+        shots = self.fold.protocol.shots
+        return Model(self.plan, shots, len(self.fold.base), self.train_seed, self.checkpoint, self.header)
 
     @property
     def origin(self) -> Literal["training-free", "untrained", "trained", "checkpoint", "imported"]:
@@ -71,10 +99,25 @@ class Job:
 
     def result_path(self, episodes: EpisodeList) -> Path:
         """Where the result on those episodes lies."""
-        name = f"{slug(self.fold.protocol.name)}-fold{episodes.fold}-seed{episodes.seed}-{self.identity(episodes)}.json"
-        return self.options.out / "results" / slug(self.plan.method) / name
+        return result_path(self.options.out, self.plan.method, self.fold, episodes, self.identity(episodes))
 
     def unscored(self) -> list[EpisodeList]:
         """The episode lists that have no result yet."""
         trained = self.trained
         return [episodes for episodes in self.lists if not (trained and self.result_path(episodes).exists())]
+
+    @property
+    def masks_folder(self) -> Path | None:
+        """Where its predictions go, if they are asked for."""
+        name = slug(self.plan.method) + (f"-seed{self.train_seed}" if self.train_seed else "")
+        return self.options.save_masks and self.options.save_masks / name
+
+    @property
+    def lacks_examples(self) -> bool:
+        """Whether the report needs pictures of it that are not there. The job must be trained."""
+        return self.options.report and not examples_path(self.options.out, self.identity(self.lists[0])).exists()
+
+    @property
+    def finished(self) -> bool:
+        """Whether it has nothing to train, score or save."""
+        return not (self.unscored() or self.masks_folder or self.lacks_examples)

@@ -14,6 +14,7 @@ from protocols.folds import Fold
 from protocols.hardware import Hardware
 from protocols.loading import Cast, Loaded, Loader, Use
 from protocols.sampling import Cycle, draw_seed
+from protocols.spill import SpillingCache
 from protocols.steps import Steps, to_device, to_images
 from registry import IGNORE, UserError
 from registry.method import Method, Target
@@ -66,10 +67,13 @@ class EpisodicLessons(Lessons):
         self.wanted = network.unlabelled
         if stage.unlabelled is not None:
             self.wanted = replace(self.wanted, count=min(self.wanted.count, stage.unlabelled))
-        # Cached images are encoded alone, so that a resumed run, whose cache starts empty, gets the very same values.
-        cached = network.frozen_encode and self.augmentation.views is not None and hardware.cache_bytes > 0
-        cache = FeatureCache(hardware.cache_bytes if cached else 0)
-        self.steps = Steps(network, hardware.device, cache, 1 if cached else stage.batch, stage.unlabelled_gradient)
+        cacheable = network.frozen_encode and self.augmentation.views is not None
+        # Only without augmentation does a view come up often enough to be worth writing down.
+        disk = hardware.disk_bytes if self.augmentation.views == 1 else 0
+        cache = SpillingCache(hardware.cache_bytes, disk, hardware.device) if cacheable else FeatureCache(0)
+        # On a CPU such images are encoded alone, so that the values do not depend on what the cache happens to hold.
+        chunk = 1 if cacheable and hardware.device.type == "cpu" else stage.batch
+        self.steps = Steps(network, hardware.device, cache, chunk, stage.unlabelled_gradient)
 
     def items(self, numbers: range) -> Iterable[Cast]:
         """Episodes with their views."""

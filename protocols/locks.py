@@ -1,4 +1,4 @@
-"""Keeps processes that share an output folder from doing the same work."""
+"""Keeps commands that share an output folder from doing the same work."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,20 +6,36 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from protocols import team
 from protocols.console import say
 
 
+class Busy(Exception):
+    """Another command holds the lock."""
+
+
 @contextmanager
-def exclusive(path: Path, work: object) -> Iterator[None]:
-    """Holds the lock file, and says so if it has to wait. The system frees the lock of a process that dies."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+def exclusive(path: Path, work: object, *, wait: bool = True) -> Iterator[None]:
+    """Holds the lock file for the team. The system frees the lock of a process that dies.
+
+    Raises:
+        Busy: If the lock is taken, and it is not to `wait`.
+    """
     lock = FileLock(path)
+
+    def acquire() -> bool:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            if wait:
+                say(f"Waiting for another process that is working on {work}.")
+                lock.acquire()
+        return lock.is_locked
+
     try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        say(f"Waiting for another process that is working on {work}.")
-        lock.acquire()
-    try:
+        if not team.led(acquire):
+            raise Busy
         yield
     finally:
         lock.release()

@@ -7,10 +7,12 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt
 
-from registry.errors import unknown
+from registry.errors import UserError, unknown
 from registry.records import Record
 
 MAX_EPISODES = 1_000_000
+EPISODE_OPTIONS = ("data", "folds", "seeds", "episodes", "settings")
+"""Those that decide a protocol's test episodes."""
 
 
 class Options(Record):
@@ -53,6 +55,22 @@ class Options(Record):
         description="threads that load images (default: one for each core, up to 8)",
     )
     cache_mb: NonNegativeInt = Field(3072, description="memory for cached features, in MiB; 0 turns the cache off")
+    disk_cache_gb: NonNegativeInt | None = Field(
+        None, description="disk for frozen training features, in GiB (default: 64 on a CPU, 0 on a GPU)"
+    )
+    save_masks: Path | None = Field(None, description="also write each episode's predicted mask under this folder")
+    report: bool = Field(False, description="also save example episodes, and write the figures and report.html")
+    intervals: bool = Field(False, description="show 95 percent intervals in the tables")
+    published: bool = Field(False, description="quote the published scores in the tables")
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        """The settings, with the backbone among them."""
+        if self.backbone is None:
+            return dict(self.settings)
+        if self.settings.get("backbone", self.backbone) != self.backbone:
+            raise UserError("--backbone and --set backbone=… disagree. Give one of them.")
+        return self.settings | {"backbone": self.backbone}
 
     @classmethod
     def among(cls, names: Collection[str], values: Mapping[str, Any]) -> Self:

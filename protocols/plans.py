@@ -14,6 +14,7 @@ from protocols.protocol import Terms
 from registry import METHODS, UserError
 from registry.catalogue import ROOT
 from registry.errors import unknown
+from registry.extras import MMSEG_PREFIX
 from registry.fingerprint import check_imported, fingerprint, unchanged
 from registry.recipes import Recipe, Stage
 from registry.records import Record
@@ -93,7 +94,8 @@ def make_plan(
 
     sources = check_imported(METHODS.get(method)).sources
     plan = _resolve(method, terms, recipe, overrides, checkpoint)
-    if entry.file is not None:  # an installed plug-in can move to other files without changing these
+    # An installed plug-in can move to other files, and a config can be edited, without changing these.
+    if entry.file is not None and MMSEG_PREFIX not in plan.settings["backbone"]:
         harness = {str(file): digest(file.read_bytes()) for file in [Path(__file__), *ROOT.glob("registry/*.py")]}
         memo.put({"sources": sources | harness, "plan": plan.plain()})
     return plan

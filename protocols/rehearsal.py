@@ -7,30 +7,35 @@ from itertools import islice
 
 from torch import nn
 
-from protocols import building
+from protocols import building, team
 from protocols.console import duration, say
 from protocols.hardware import Hardware
 from protocols.jobs import Job
 from protocols.lessons import Lessons, lessons_for
 from protocols.loading import prefetch, threads
 from protocols.train import Position, Trainer
+from registry.storage import digest
 
 LONG_SECONDS = 3600
 
 
 def rehearse(jobs: Sequence[Job], hardware: Hardware) -> None:
     """Meets, before any training, the errors that each method would otherwise meet hours later."""
-    alike = defaultdict(list)
+    trainings: dict[str, dict[object, Job]] = defaultdict(dict)
     for job in jobs:
-        alike[job.plan.method, job.fold.protocol.name].append(job)
-    for group in alike.values():
-        if untrained := [job for job in group if not job.trained]:
-            _announce(untrained, hardware)
-    for first, *_ in list(alike.values())[1:]:  # the very first job is about to fetch its weights anyway
-        if first.trained:
-            building.final(first)
+        if not job.trained:  # jobs that differ only in their test share one training
+            alike = digest([job.fold.protocol.trained_as, [stage.plain() for stage in job.plan.stages]])
+            trainings[alike].setdefault(next(job.slots()).folder, job)
+    for group in trainings.values():
+        _announce(list(group.values()), hardware)
+    encoders = {(job.plan.method, job.plan.settings["backbone"]): job for job in reversed(jobs)}
+    for job in encoders.values() if trainings else ():
+        if job is jobs[0]:  # it is about to fetch its weights anyway
+            continue
+        if job.trained:
+            building.final(job.model, list(job.slots()))
         else:
-            building.pretrained(building.blank(first))
+            building.pretrained(building.blank(job.model))
 
 
 def _announce(jobs: Sequence[Job], hardware: Hardware) -> None:
@@ -38,17 +43,17 @@ def _announce(jobs: Sequence[Job], hardware: Hardware) -> None:
     if first.plan.recipe == "paper" and hardware.device.type == "cpu":
         say(f"Recipe paper is meant for a GPU, and --recipe quick for a CPU. Timing a few steps of {first.plan.title}.")
     for place, plan in enumerate(first.plan.stages):
-        network, left = building.blank(first, plan).to(hardware.device), 0
+        network, left = building.blank(first.model, plan).to(hardware.device), 0
         for job in jobs:
             lessons = lessons_for(network, job.fold, plan.stage, job.train_seed, hardware)
             length = plan.stage.length(lessons.images)
             left += length - _steps_taken(job, place, length)
         if left:
-            steps, seconds = steps + left, seconds + left * plan.stage.batch * _seconds_per_item(lessons)
+            steps, seconds = steps + left, seconds + left * plan.stage.batch * _seconds_per_item(lessons) / team.SIZE
     long = seconds > LONG_SECONDS and first.plan.recipe != "quick"
     say(
-        f"Training {first.plan.title} on {first.fold.protocol.name} with recipe {first.plan.recipe}: {steps:,} steps "
-        f"to go, about {duration(seconds)} on {hardware.name}."
+        f"Training {first.plan.title} on {first.fold.protocol.trained_as} with recipe {first.plan.recipe}: {steps:,} "
+        f"steps to go, about {duration(seconds)} on {hardware.name}."
         + (" For a result in minutes, stop and use --recipe quick." if long else "")
     )
 
@@ -64,7 +69,7 @@ def _steps_taken(job: Job, place: int, length: int) -> int:
 
 def _seconds_per_item(lessons: Lessons) -> float:
     """Times a few small steps, loading included. They change the network, which must then be thrown away."""
-    batch, trainer = lessons.stage.batch, Trainer(lessons)
+    batch, trainer = lessons.stage.batch, Trainer(lessons, alone=True)
     normalised = any(isinstance(module, nn.BatchNorm2d) for module in lessons.network.modules())
     fewest = min(batch, 2 if normalised else 1)
     items = iter(lessons.items(range(2 * (fewest + batch))))
@@ -77,4 +82,4 @@ def _seconds_per_item(lessons: Lessons) -> float:
 
         seconds = min(timed(fewest), timed(fewest))  # the first warms up
         # A whole batch is more exact, where it does not keep the user waiting.
-        return min(timed(batch), timed(batch)) if seconds * batch < 2 else seconds
+        return min(timed(batch), timed(batch)) if seconds * batch < 2 and trainer.steps > 10 else seconds

@@ -4,22 +4,32 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from protocols import team
 from protocols.arguments import MANY, add_options, checked, new_parser, parse, several
 from protocols.options import Options
 from registry import BENCHMARKS, METHODS, UserError
 from registry.command import exit_status
 from registry.results import Result
-from reports.comparison import table_key
+from reports.comparison import Style, table_key, tables_of
 from reports.tables import write_tables
-from reports.terminal import summary
+from reports.terminal import as_text, intervals_text
 
 
-def run(methods: str | Sequence[str], protocols: str | Sequence[str], **options: Any) -> list[Result]:
-    """Scores each method under each protocol, and rewrites the tables of the output folder.
+def run(
+    methods: str | Sequence[str] = (),
+    protocols: str | Sequence[str] = (),
+    *,
+    study: str | Sequence[str] = (),
+    show: bool = False,
+    **options: Any,
+) -> list[Result]:
+    """Scores each method under each protocol, or runs studies, and rewrites the tables of the output folder.
 
     Args:
         methods: Registered names, or paths of Python files that register methods.
-        protocols: Names such as `isaid-1shot`.
+        protocols: Names such as `isaid-1shot`, or paths of YAML files.
+        study: Names of studies, or paths of YAML files. A method and protocols then replace theirs.
+        show: Whether to print the scores.
         **options: The fields of `protocols.options.Options`.
 
     Returns:
@@ -28,27 +38,58 @@ def run(methods: str | Sequence[str], protocols: str | Sequence[str], **options:
     Raises:
         UserError: With the cause and the remedy.
     """
-    return _run(several(methods), several(protocols), Options.parse(options))[0]
+    from protocols.experiment import finish, jobs_for
+
+    given, methods, protocols, keys = Options.parse(options), several(methods), several(protocols), list[str]()
+    if study:
+        from protocols.studies.running import run_studies
+
+        results, keys = run_studies(several(study), methods, protocols, given)
+    elif methods and protocols:
+        results = finish(jobs_for(methods, protocols, given), given)
+    else:
+        raise UserError(
+            "Give --method and --protocol, for example --method agmtr --protocol demo-1shot, or give --study. "
+            "--list shows them."
+        )
+    if team.LEADS:
+        tabulate(results, given, studies=keys, show=show)
+    return results
 
 
-def _run(methods: Sequence[str], protocols: Sequence[str], options: Options) -> tuple[list[Result], list[str]]:
-    """The results, and the names of the tables that they are in."""
-    from protocols.experiment import results_for
+def tabulate(results: Sequence[Result], options: Options, *, studies: Sequence[str] = (), show: bool) -> None:
+    """Rewrites the output folder's tables. To `show` them is to print those results, or those studies' tables."""
+    out, report = options.out, write_tables(options.out, intervals=options.intervals, published=options.published)
+    keys = studies or {table_key(result.protocol) for result in results}
+    written = [table for table in report.tables if table.key in keys]
+    files = [f"Table: {out / 'tables' / table.name}.csv, .tex and .md" for table in written]
+    if options.report:
+        from reports.report import write_page
 
-    results = results_for(methods, protocols, options)
-    report = write_tables(options.out)
+        write_page(report)
+        files.append(f"Report: {out / 'report.html'}")
+    elif studies:
+        from reports.figures import write_figures
+
+        files += [f"Figure: {each.file} and .pdf" for each in write_figures(report, curves_of=studies)]
     for fault in report.faults:
         print(f"Left out of the tables: {fault}", file=sys.stderr)
-    keys = {table_key(result.protocol) for result in results}
-    return results, [table.name for table in report.tables if table.key in keys]
+    if show:
+        tables = written if studies else tables_of(results, Style(options.intervals, options.published))
+        texts = [*map(as_text, tables), "" if studies or options.intervals else intervals_text(results)]
+        print("\n" + "\n\n".join(filter(None, texts)), "", *files, f"Every score: {out / 'results.csv'}", sep="\n")
 
 
 def _listing() -> str:
+    from protocols.studies import FILES
+    from protocols.studies.definition import read_study
+
     sections = {
         "Methods": {name: entry.summary for name, entry in METHODS.entries.items()},
         "Protocols (add -bbox or -scribble for weak supports)": {
             f"{name}-<K>shot": entry.summary for name, entry in BENCHMARKS.entries.items()
         },
+        "Studies": {name: f"{read_study(name)[1].title}." for name in FILES},
     }
     width = max(len(name) for section in sections.values() for name in section)
     return "\n\n".join(
@@ -57,34 +98,17 @@ def _listing() -> str:
     )
 
 
-def _command(arguments: dict[str, Any]) -> None:
-    if arguments.pop("list", False):
-        print(_listing())
-        return
-    methods, protocols = arguments.pop("method", None), arguments.pop("protocol", None)
-    if not methods or not protocols:
-        raise UserError(
-            "Give --method and --protocol, for example --method agmtr --protocol demo-1shot. --list shows them."
-        )
-    options = Options.parse(checked(arguments))
-    results, tables = _run(methods, protocols, options)
-    print(summary(results), end="\n\n")
-    for name in tables:
-        print(f"Table: {options.out / 'tables' / name}.csv and .tex")
-    print(f"Every score: {options.out / 'results.csv'}")
-
-
 def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.run") -> int:
     """The command line."""
     parser = new_parser(program, __doc__)
-    parser.add_argument("--method", **MANY, metavar="NAME", help="registered methods, or .py files that register some")
-    parser.add_argument(
-        "--protocol", **MANY, metavar="NAME", help="<benchmark>-<K>shot[-bbox|-scribble], or YAML files"
-    )
-    parser.add_argument("--list", action="store_true", help="show the methods and the protocols")
+    names: dict[str, Any] = {**MANY, "metavar": "NAME"}
+    parser.add_argument("--method", dest="methods", **names, help="registered methods, or .py files that register some")
+    parser.add_argument("--protocol", dest="protocols", **names, help="<benchmark>-<K>shot[-bbox|-scribble], or YAML")
+    parser.add_argument("--study", **names, help="named sweeps, or YAML files of your own")
+    parser.add_argument("--list", action="store_true", help="show the methods, the protocols and the studies")
     add_options(parser, Options.model_fields)
     arguments = parse(parser, argv)
-    return exit_status(lambda: _command(arguments))
+    return exit_status(lambda: print(_listing()) if "list" in arguments else run(**checked(arguments), show=True))
 
 
 if __name__ == "__main__":

@@ -1,74 +1,95 @@
 """Evaluates a trained job, resumably, and writes its results."""
 
-import importlib.metadata
-import platform
 import time
-from contextlib import suppress
-from datetime import UTC, datetime
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
+from typing import ClassVar
 
-from protocols import building
+import numpy as np
+
+from protocols import building, team
 from protocols.checkpoints import Training
 from protocols.console import progress
-from protocols.evaluate import evaluate
+from protocols.evaluate import Outcome, evaluate
 from protocols.hardware import Hardware
+from protocols.images import write_image
 from protocols.jobs import Job
 from protocols.locks import exclusive
+from protocols.outside import mask_names
 from protocols.plans import identifying
+from protocols.predictions import Predicted, margins
+from protocols.recording import provenance, save_result
 from registry.episodes import Episode, EpisodeList
+from registry.frame import Frame
 from registry.method import Method
-from registry.metrics import Counts, score
-from registry.results import ModelFacts, Provenance, Result
-from registry.storage import Stored, slug
+from registry.metrics import Counts
+from registry.results import ModelFacts
+from registry.storage import Stored
 
 PROGRESS_SECONDS = 15.0
-LIBRARIES = ("fssbench", "torch", "timm", "numpy", "pillow", "scikit-image", "opencv-python-headless")
 
 
 class Progress(Stored):
-    """An unfinished evaluation: the episodes counted so far, and the seconds that they took."""
+    """An unfinished evaluation: the episodes counted so far, their similarities, and the seconds that they took."""
+
+    FORMAT: ClassVar[int] = 2  # 1 has no similarities
 
     counted: tuple[tuple[Episode, Counts], ...] = ()
+    similarities: tuple[float | None, ...] = ()
     seconds: float = 0.0
 
 
-def score_job(job: Job, hardware: Hardware) -> None:
-    """Writes a result for each of the job's episode lists that has none."""
-    if not job.unscored():
+def score_job(job: Job, hardware: Hardware, *, wait: bool = True) -> None:
+    """Writes a result for each of the job's episode lists that has none, and the masks if they are asked for."""
+    if not team.led(job.unscored) and not job.masks_folder:
         return
-    method = building.final(job).to(hardware.device)
     path = job.options.out / "progress" / f"{job.identity()}.json"
-    with exclusive(path.with_suffix(".lock"), job):
-        if not (lists := job.unscored()):
+    with exclusive(path.with_suffix(".lock"), job, wait=wait):
+        lists = team.led(job.unscored)
+        wanted = {episode for episodes in (job.lists if job.masks_folder else lists) for episode in episodes.episodes}
+        if not wanted:
             return
-        wanted = {episode for episodes in lists for episode in episodes.episodes}
-        counted, seconds = _count(job, method, wanted, path, hardware)
-        model = _model_facts(job, method)
-        for episodes in lists:
-            _save(job, method, model, episodes, counted, seconds * len(episodes.episodes) / len(counted), hardware)
-        if counted.keys() == wanted:  # otherwise it also holds the work of another, unfinished command
-            path.unlink(missing_ok=True)
+        method = building.final(job.model, list(job.slots())).to(hardware.device)
+        outcomes, seconds = _count(job, method, wanted, path, hardware)
+
+        def save() -> None:
+            model = _model_facts(job, method)
+            for episodes in lists:
+                _save(
+                    job, method, model, episodes, outcomes, seconds * len(episodes.episodes) / len(outcomes), hardware
+                )
+            if outcomes.keys() == wanted:  # otherwise it also holds the work of another, unfinished command
+                path.unlink(missing_ok=True)
+
+        team.led(save)
 
 
 def _count(
     job: Job, method: Method, episodes: set[Episode], path: Path, hardware: Hardware
-) -> tuple[dict[Episode, Counts], float]:
-    """The counts of all seeds' episodes, which run together to share the cache, and the seconds that they took."""
-    before = Progress.load(path) if path.exists() else Progress()
-    counted = dict(before.counted)
-    left = episodes - counted.keys()
+) -> tuple[dict[Episode, Outcome], float]:
+    """The outcomes of all seeds' episodes, which run together to share the cache, and the seconds that they took."""
+    before = team.led(lambda: Progress.load(path) if path.exists() and not job.masks_folder else Progress())
+    similarities = before.similarities or (None,) * len(before.counted)
+    outcomes = {episode: Outcome(row, each) for (episode, row), each in zip(before.counted, similarities, strict=True)}
+    left = episodes - outcomes.keys()
     start = saved = time.perf_counter()
 
     def seconds() -> float:
         return before.seconds + time.perf_counter() - start
 
     def keep() -> None:
-        Progress(counted=tuple(counted.items()), seconds=seconds()).save(path)
+        if team.LEADS:
+            counted = tuple((episode, outcome.counts) for episode, outcome in outcomes.items())
+            similarities = tuple(outcome.similarity for outcome in outcomes.values())
+            Progress(counted=counted, similarities=similarities, seconds=seconds()).save(path)
 
     with progress(f"Scoring {job}", len(episodes), "episode", done=len(episodes) - len(left)) as bar:
         try:
-            for batch in evaluate(method, job.fold, left, hardware, job.options.precision):
-                counted.update(batch)
+            watch = _mask_writer(job, job.masks_folder, method.frame) if job.masks_folder else None
+            for batch in evaluate(method, job.fold, left, hardware, job.options.precision, watch):
+                outcomes.update(batch)
                 bar.update(len(batch))
                 if time.perf_counter() - saved >= PROGRESS_SECONDS:
                     keep()
@@ -76,7 +97,23 @@ def _count(
         except KeyboardInterrupt:
             keep()
             raise
-    return counted, seconds()
+    return outcomes, seconds()
+
+
+def _mask_writer(job: Job, folder: Path, frame: Frame) -> Callable[[Predicted], None]:
+    """Saves each prediction where `score` looks for an outside model's."""
+    names = {
+        episode: name
+        for episodes in job.lists
+        for episode, name in zip(episodes.episodes, mask_names(job.fold, episodes), strict=True)
+    }
+
+    def write(batch: Predicted) -> None:
+        for episode, scores, truth in zip(batch.episodes, batch.prediction.scores, batch.truths, strict=True):
+            found = margins(scores[None], frame, truth.shape, job.fold.protocol.rules.score_size)[0] > 0
+            write_image(folder / names[episode], found.cpu().numpy() * np.uint8(255))
+
+    return write
 
 
 def _save(
@@ -84,34 +121,33 @@ def _save(
     method: Method,
     model: ModelFacts,
     episodes: EpisodeList,
-    counted: dict[Episode, Counts],
+    outcomes: Mapping[Episode, Outcome],
     seconds: float,
     hardware: Hardware,
 ) -> None:
     wanted, sampler = method.unlabelled, job.fold.test_sampler
-    counts = tuple(counted[episode] for episode in episodes.episodes)
-    provenance = Provenance(
-        created=datetime.now(UTC).isoformat(timespec="milliseconds"),
-        versions=_versions(),
-        device=hardware.name,
-        precision=job.options.precision,
-        batch_size=hardware.batch_size,
-        eval_seconds=round(seconds, 3),
-        short_of_unlabelled=sum(
-            len(sampler.unlabelled(episode, wanted.count, wanted.source)) < wanted.count
-            for episode in episodes.episodes
-        ),
+    short = sum(len(sampler.unlabelled(each, wanted.count, wanted.source)) < wanted.count for each in episodes.episodes)
+    listed = [outcomes[episode] for episode in episodes.episodes]
+    save_result(
+        job.options.out,
+        job.identity(episodes),
+        model,
+        job.fold,
+        episodes,
+        provenance(hardware.name, job.options.precision, hardware.batch_size, seconds, short),
+        [outcome.counts for outcome in listed],
+        _mean_similarity(listed),
     )
-    name = f"{slug(episodes.protocol)}-fold{episodes.fold}-seed{episodes.seed}-{episodes.hash}.json"
-    episodes.save(job.options.out / "episodes" / name)
-    Result(
-        identity=job.identity(episodes),
-        model=model,
-        protocol=job.fold.facts(episodes),
-        provenance=provenance,
-        scores=score(counts),
-        counts=counts,
-    ).save(job.result_path(episodes))
+
+
+def _mean_similarity(outcomes: Sequence[Outcome]) -> float | None:
+    """Within each class, then over the classes."""
+    by_class = defaultdict(list)
+    for outcome in outcomes:
+        if outcome.similarity is None:
+            return None
+        by_class[outcome.counts.class_id].append(outcome.similarity)
+    return fmean(map(fmean, by_class.values()))
 
 
 def _model_facts(job: Job, method: Method) -> ModelFacts:
@@ -143,11 +179,3 @@ def _model_facts(job: Job, method: Method) -> ModelFacts:
         unlabelled=method.unlabelled.count,
         unlabelled_source=method.unlabelled.source,
     )
-
-
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for name in LIBRARIES:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    return versions

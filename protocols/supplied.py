@@ -35,8 +35,8 @@ def find_checkpoint(template: str, method: str, fold: int) -> tuple[Path, Traini
     return path, header
 
 
-def check_checkpoint(path: Path, header: Training | None, plan: Plan, fold: Fold, options: Options) -> None:
-    """Refuses a checkpoint that may have seen the tested classes, or that its row would misdescribe."""
+def check_unseen(path: Path, header: Training | None, fold: Fold, options: Options) -> None:
+    """Refuses a checkpoint that may have seen the tested classes."""
     if header is None:
         if len(fold.protocol.fold_numbers(options.folds)) > 1 and "{fold}" not in str(options.checkpoint):
             raise UserError(
@@ -49,6 +49,12 @@ def check_checkpoint(path: Path, header: Training | None, plan: Plan, fold: Fold
             f"{path} was trained on classes that {fold} tests: {', '.join(name for _, name in seen)}. Score it on its "
             "own fold with --folds, or put {fold} in the path."
         )
+
+
+def check_checkpoint(path: Path, header: Training | None, plan: Plan, options: Options) -> None:
+    """Refuses one of our checkpoints if the settings or the code would misdescribe it."""
+    if header is None:
+        return
     for key in ("backbone", "weights"):
         if key in plan.changes:
             raise UserError(f"{path} brings its own encoder, trained with {key}={header.settings[key]}. Drop {key}.")

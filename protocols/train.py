@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from protocols import checkpoints
+from protocols import checkpoints, team
 from protocols.console import progress
 from protocols.lessons import Lessons
 from protocols.loading import chunks, prefetch, threads
@@ -46,9 +46,15 @@ class Position(checkpoints.Header):
 
 
 class Trainer:
-    """The state of one stage's training."""
+    """The state of one stage's training. Each process of a team takes its share of a batch, unless it is `alone`."""
 
-    def __init__(self, lessons: Lessons) -> None:
+    def __init__(self, lessons: Lessons, *, alone: bool = False) -> None:
+        self.shared = team.SIZE > 1 and not alone
+        if lessons.stage.batch < team.SIZE:
+            raise UserError(
+                f"A batch of {lessons.stage.batch} cannot be shared between {team.SIZE} processes. Start fewer, or "
+                "raise train.batch."
+            )
         self.lessons, self.network, self.stage = lessons, lessons.network, lessons.stage
         self.hardware = lessons.hardware
         self.steps = self.stage.length(lessons.images)
@@ -60,20 +66,22 @@ class Trainer:
         self.log: list[dict[str, Any]] = []
 
     def learn(self, items: Sequence[Any], loaded: Mapping[Any, Any]) -> dict[str, float]:
-        """Takes one step on a batch, and returns its loss terms."""
+        """Takes one step on this process's items of a batch, and returns its loss terms."""
         self.network.train()
-        torch.manual_seed(draw_seed(self.lessons.stream, "dropout", self.step))
+        torch.manual_seed(draw_seed(self.lessons.stream, "dropout", self.step) + team.RANK)
         rate = self.stage.rate(self.step, self.steps)
         for group in self.optimiser.param_groups:
             group["lr"] = rate * group["factor"]
         totals: dict[str, Any] = defaultdict(float)
         for micro_batch in chunks(items, self.stage.micro_batch or len(items)):
             terms = self._losses(micro_batch, loaded)
-            share = len(micro_batch) / len(items)
+            share = len(micro_batch) / (self.stage.batch if self.shared else len(items))
             self.scaler.scale(torch.stack([term.float() for term in terms.values()]).sum() * share).backward()
             for name, term in terms.items():
                 totals[name] += term.detach() * share
         losses = {name: float(total) for name, total in totals.items()}
+        if self.shared:
+            losses = self._combine(losses)
         if not math.isfinite(sum(losses.values())):
             raise UserError(
                 f"Training diverged at step {self.step + 1}: the loss is not finite. Lower train.lr, or "
@@ -96,12 +104,12 @@ class Trainer:
             label: For the progress bar.
             judge: Scores the network. If given, it is called after each epoch, and the best weights are the result.
         """
-        discard_partial(slot.folder)
+        team.led(lambda: discard_partial(slot.folder))
         if slot.snapshot.exists():
             self._resume(slot)
         lessons, size, epoch = self.lessons, self.stage.batch, self.stage.epoch_steps(self.lessons.images)
         items = iter(lessons.items(range(self.step * size, self.steps * size)))
-        batches = (list(islice(items, size)) for _ in range(self.step, self.steps))
+        batches = (team.share(list(islice(items, size))) for _ in range(self.step, self.steps))
         saved = tick = time.monotonic()
         with (
             threads(self.hardware.workers) as pool,
@@ -124,15 +132,35 @@ class Trainer:
                 recent = [float(row["loss"]) for row in self.log[-20:]]
                 bar.set_postfix_str(f"loss {sum(recent) / len(recent):.3f}", refresh=False)
                 bar.update()
-                if stopping or tick - saved >= SNAPSHOT_SECONDS:
+                stop = any(team.gather(bool(stopping)))
+                if team.LEADS and (stop or tick - saved >= SNAPSHOT_SECONDS):
                     self._snapshot(slot)
                     saved = time.monotonic()
-                if stopping:
+                if stop:
                     raise KeyboardInterrupt
+        team.led(lambda: self._finish(slot))
+
+    def _finish(self, slot: Slot) -> None:
         self._write_log(slot)
         header = slot.header.model_copy(update={"hardware": f"{self.hardware.name}, {self.precision}"})
         checkpoints.save(slot.weights, self.best_state or self.network.state_dict(), header)
         slot.snapshot.unlink(missing_ok=True)
+
+    def _combine(self, losses: dict[str, float]) -> dict[str, float]:
+        """Sums the team's gradients and losses, and averages its batch statistics, so that all hold one network."""
+        parameters = list(self.network.parameters())
+        reports = team.gather((losses, [parameter.grad is not None for parameter in parameters]))
+        for parameter, *reached in zip(parameters, *(report[1] for report in reports), strict=True):
+            if any(reached) and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        adapting = (module for module in self.network.modules() if module.training)
+        statistics = [
+            each for module in adapting for name, each in module.named_buffers(recurse=False) if "running" in name
+        ]
+        team.add_up([*(each.grad for each in parameters if each.grad is not None), *statistics])
+        for each in statistics:
+            each /= team.SIZE
+        return {name: sum(report[0].get(name, 0.0) for report in reports) for name in losses}
 
     def _losses(self, items: Sequence[Any], loaded: Mapping[Any, Any]) -> dict[str, Tensor]:
         try:
@@ -143,7 +171,7 @@ class Trainer:
                 raise
             raise UserError(
                 f"The batch norm of {type(self.network).__name__} needs two items at a time. Raise train.batch, and "
-                "make train.micro_batch a divisor of it above 1."
+                "make train.micro_batch a divisor of it above 1, for each process."
             ) from None
 
     def _optimiser(self) -> torch.optim.Optimizer:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from registry.errors import UserError
 
 
-def exit_status(command: Callable[[], None]) -> int:
+def exit_status(command: Callable[[], object]) -> int:
     """Runs a command: 0 if it succeeds, 1 after an error's message, 130 if it is interrupted."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop saves work as Ctrl-C does
     try:

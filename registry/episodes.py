@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import NamedTuple
 
-from registry.storage import Stored, digest
+from registry.storage import Stored, digest, slug
 
 
 class Episode(NamedTuple):
@@ -43,3 +43,8 @@ class EpisodeList(Stored):
     def hash(self) -> str:
         """Identifies the episodes together with the images and labels behind them."""
         return digest([self.data_hash, self.episodes])
+
+    @property
+    def file_name(self) -> str:
+        """The name under which it is saved."""
+        return f"{slug(self.protocol)}-fold{self.fold}-seed{self.seed}-{self.hash}.json"

@@ -6,6 +6,9 @@ from typing import Any
 
 from registry.errors import UserError
 
+MMSEG_PREFIX = "mmseg:"
+"""Starts the name of a backbone that a config describes."""
+
 
 def require(module: str, extra: str) -> Any:
     """The module, or an error that says how to install it."""

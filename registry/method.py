@@ -66,7 +66,9 @@ class Prediction:
     Attributes:
         scores: `(B, 2, h, w)` float on any grid that spans the frame: background, then target. The larger one wins,
             after bilinear resizing.
-        extras: Named `(B, …)` tensors for the method's own losses and for diagnostics.
+        extras: Named `(B, …)` tensors for the method's own losses and for diagnostics. The report draws `(B, M, h, w)`
+            `activations`. Given a `(B, C)` `target_vector` and the `(B, h·w, C)` `query_cells` under the scores, a
+            result records how near that vector comes to the query's true prototype.
     """
 
     scores: Tensor

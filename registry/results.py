@@ -21,7 +21,7 @@ class ModelFacts(Record):
         recipe: The recipe's name; empty for a method that does not train.
         stages: Every setting of each stage that ran.
         changes: The settings that differ from the recipe's, as the user would write them.
-        origin: Where the weights come from.
+        origin: Where the weights come from. Of an `outside` model, only the masks are known.
         checkpoint: The `--checkpoint` that was given.
         trained_code: The digest of the code that trained the weights, where it differs from `code`.
         train_data_hash: The digest of the training split.
@@ -42,7 +42,7 @@ class ModelFacts(Record):
     recipe: str
     stages: dict[str, dict[str, Any]]
     changes: dict[str, Any]
-    origin: Literal["training-free", "untrained", "trained", "checkpoint", "imported"]
+    origin: Literal["training-free", "untrained", "trained", "checkpoint", "imported", "outside"]
     checkpoint: str = ""
     trained_code: str = ""
     train_data_hash: str = ""
@@ -129,6 +129,7 @@ class Result(Stored):
         protocol: What it was scored on.
         provenance: How.
         scores: Derived from `counts`.
+        similarity: The mean cosine between the method's `target_vector` and the queries' true prototypes.
         counts: One row for each episode, in the list's order.
     """
 
@@ -139,6 +140,7 @@ class Result(Stored):
     protocol: ProtocolFacts
     provenance: Provenance
     scores: Scores
+    similarity: float | None = None
     counts: tuple[Counts, ...]
 
     @property

@@ -1,33 +1,53 @@
 """Tables as LaTeX that needs only the booktabs and graphicx packages."""
 
-from itertools import groupby
+import re
+import unicodedata
+from itertools import accumulate, groupby
 
-from reports.comparison import Table
+from reports.table import Cell, Line, Table
 
+GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau phi chi psi omega"
 ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " ", "\r": " "}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " ", "\r": " ", "\t": " "}
+    | {'"': r"\texttt{\char34}", "`": r"\textasciigrave{}", "Δ": r"$\Delta$", "−": "$-$"}
+    | {unicodedata.lookup(f"greek small letter {name.replace('mb', 'm')}"): f"$\\{name}$" for name in GREEK.split()}
 )
+UNPRINTABLE = re.compile(r"[^ -~°±²³×À-ÏÑ-ÖØ-Ýß-ïñ-öø-ýÿĆćČčĚěŁłŃńŐőŘřŚśŞşŠšŰűŹ-ž–—‘’“”†…]")
+"""What pdflatex's default fonts lack."""
+SIGNS = {"yes": r"$\surd$", "no": r"$\times$"}
 
 
 def escape(text: str) -> str:
-    """Text that LaTeX prints as it is."""
-    return text.translate(ESCAPES).replace("--", "-{}-")
+    """Text that LaTeX prints as it is. A character that it cannot print is given by its code point."""
+    plain = re.sub("-(?=-)", "-{}", unicodedata.normalize("NFC", text).translate(ESCAPES))
+    return UNPRINTABLE.sub(lambda match: f"(U+{ord(match[0]):04X})", plain)
 
 
-def comparison_latex(table: Table) -> str:
+def as_latex(table: Table) -> str:
     """A float, which shrinks to the text's width if it is wider."""
-    span = len(table.columns)
-    starts = range(3, 3 + span * len(table.shots), span)
-    body = []
-    for backbone, lines in groupby(table.lines, key=lambda line: line.backbone):
+    labels, width = len(table.headers), len(table.headers) + len(table.columns)
+    body, heading = [], ""
+    for (block, _), lines in groupby(table.lines, key=lambda line: (line.block, line.labels[: table.grouped])):
         body.append(r"\midrule")
-        for place, line in enumerate(lines):
-            marks = rf"\textsuperscript{{{table.marks(line)}}}" if line.notes else ""
-            scores = (score or "--" for score in line.scores)
-            body.append(_row("" if place else escape(backbone), escape(line.label) + marks, *scores))
+        if block != heading:
+            body.append(_row(rf"\multicolumn{{{width}}}{{l}}{{\textit{{{escape(block.partition('. ')[0])}}}}}"))
+            heading = block
+        body += [_line(table, line, repeats=table.grouped and place > 0) for place, line in enumerate(lines)]
     notes = [rf"\textsuperscript{{{mark}}}{escape(note)}" for note, mark in table.footnotes.items()]
+    notes += [
+        escape(rest)
+        for block in dict.fromkeys(line.block for line in table.lines)
+        if (rest := block.partition(". ")[2])
+    ]
+    ends = accumulate((span for _, span in table.groups), initial=labels)
+    groups = [
+        _row(*[""] * labels, *(rf"\multicolumn{{{span}}}{{c}}{{{escape(group)}}}" for group, span in table.groups)),
+        " ".join(
+            rf"\cmidrule(lr){{{end + 1}-{end + span}}}" for end, (_, span) in zip(ends, table.groups, strict=False)
+        ),
+    ]
     return "\n".join([
         r"% Needs \usepackage{booktabs,graphicx}",
         r"\begin{table*}[t]",
@@ -35,11 +55,10 @@ def comparison_latex(table: Table) -> str:
         rf"\caption{{{escape(table.caption)}}}",
         rf"\label{{tab:{table.name}}}",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{ll{'c' * span * len(table.shots)}}}",
+        rf"\begin{{tabular}}{{{'l' * labels}{'c' * len(table.columns)}}}",
         r"\toprule",
-        _row("", "", *(rf"\multicolumn{{{span}}}{{c}}{{{shots}}}" for shots in table.shots)),
-        " ".join(rf"\cmidrule(lr){{{start}-{start + span - 1}}}" for start in starts),
-        _row("Backbone", "Method", *table.columns * len(table.shots)),
+        *(groups if table.groups else []),
+        _row(*map(escape, [*table.headers, *(column.title for column in table.columns)])),
         *body,
         r"\bottomrule",
         r"\end{tabular}}",
@@ -47,6 +66,19 @@ def comparison_latex(table: Table) -> str:
         r"\end{table*}",
         "",
     ])  # fmt: skip
+
+
+def _line(table: Table, line: Line, *, repeats: bool) -> str:
+    labels = [SIGNS.get(label) or escape(label) for label in line.labels]
+    labels[0] = "" if repeats else labels[0]
+    labels[table.marked] += rf"\textsuperscript{{{table.marks(line)}}}" if line.notes else ""
+    return _row(*labels, *map(_figure, table.cells(line)))
+
+
+def _figure(cell: Cell) -> str:
+    text, interval = (each.replace("-", "$-$") for each in (cell.text, cell.interval))
+    ranked = [text or "--", rf"\textbf{{{text}}}", rf"\underline{{{text}}}"][cell.rank]
+    return ranked + (rf"{{\scriptsize{interval}}}" if interval else "")
 
 
 def _row(*cells: str) -> str:

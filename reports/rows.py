@@ -2,13 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from statistics import fmean
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import stdev
 from typing import Any
 
 from registry.results import Result
 from registry.storage import digest
+from reports.bootstrap import Estimate, mean_of
+from reports.measures import Measure
 
 BACKBONES = {
     "vit_small_patch16_224.augreg_in21k_ft_in1k": "ViT-S/16",
@@ -18,6 +20,10 @@ BACKBONES = {
     "deit_tiny_distilled_patch16_224.fb_in1k": "DeiT-T/16",
     "deit_small_distilled_patch16_224.fb_in1k": "DeiT-S/16",
     "deit_base_distilled_patch16_384.fb_in1k": "DeiT-B/16",
+    "resnet50s.gluon_in1k": "ResNet-50",
+    "resnet101s.gluon_in1k": "ResNet-101",
+    "resnet50.tv_in1k": "ResNet-50 (plain stem)",
+    "vgg16_bn.tv_in1k": "VGG-16",
 }
 """The papers' names for pretrained weights. Other weights go by their timm name."""
 
@@ -29,27 +35,51 @@ class Row:
     results: tuple[Result, ...]
     label: str = ""
     outdated: bool = False
+    _estimates: dict[int, Estimate] = field(default_factory=dict, compare=False)
 
     @property
     def backbone(self) -> str:
         """The encoder's name."""
-        name = self.results[0].model.settings["backbone"]
-        return BACKBONES.get(name, name)
+        return backbone_name(self.results[0].model.settings)
 
-    def fold_score(self, shots: int, fold: int, metric: str = "miou") -> float | None:
-        """The mean over seeds, if that fold has been run."""
-        scores = [
-            getattr(result.scores, metric)
-            for result in self.results
-            if (result.protocol.shots, result.protocol.fold) == (shots, fold)
+    def at(self, shots: int) -> list[Result]:
+        """Its results at that K."""
+        return [result for result in self.results if result.protocol.shots == shots]
+
+    def figure(self, measure: Measure, *, intervals: bool = False) -> Estimate | None:
+        """A fold's mean over its seeds, or the mean over folds unless one is missing."""
+        if measure.metric == "spread":
+            seeds = {result.model.train_seed for result in self.results}
+            rows = [Row(tuple(each for each in self.results if each.model.train_seed == seed)) for seed in seeds]
+            scores = [each.value for row in rows if (each := row.figure(measure._replace(metric="miou")))]
+            return Estimate(stdev(scores)) if len(scores) > 1 else None
+        if measure.fold is None:
+            folds = range(self.results[0].protocol.folds) if self.results else ()
+            return mean_of([self.figure(measure._replace(fold=fold), intervals=intervals) for fold in folds])
+        results = [result for result in self.at(measure.shots) if result.protocol.fold == measure.fold]
+        if intervals and measure.metric == "miou":
+            return mean_of([self._resampled(result) for result in results])
+        values = [
+            each.similarity if measure.metric == "similarity" else getattr(each.scores, measure.metric)
+            for each in results
         ]
-        return fmean(scores) if scores else None
+        return mean_of([None if value is None else Estimate(value) for value in values])
 
-    def mean(self, shots: int, metric: str = "miou") -> float | None:
-        """The mean over folds, unless one is missing."""
-        scores = [self.fold_score(shots, fold, metric) for fold in range(self.results[0].protocol.folds)]
-        known = [score for score in scores if score is not None]
-        return fmean(known) if len(known) == len(scores) else None
+    def _resampled(self, result: Result) -> Estimate:
+        if id(result) not in self._estimates:
+            self._estimates[id(result)] = Estimate.of_miou(result)
+        return self._estimates[id(result)]
+
+    def sample(self) -> str:
+        """A sentence on the episodes that a cell rests on."""
+        seeds = self.seeds()
+        draws = f"mean over seeds {seeds}" if " " in seeds else f"seed {seeds}"
+        return f"{len(self.results[0].counts):,} episodes a fold, {draws}."
+
+    def averaged(self) -> list[str]:
+        """A note on its training seeds, if there are several."""
+        seeds = self.seeds(training=True)
+        return [f"Mean over training seeds {seeds}."] if " " in seeds else []
 
     def notes(self) -> list[str]:
         """What a reader must know before comparing this row with another."""
@@ -67,16 +97,26 @@ class Row:
         return lists[0] if len(set(lists)) == 1 else " / ".join(lists)
 
 
+def backbone_name(settings: Mapping[str, Any]) -> str:
+    """The encoder's name in tables. An mmsegmentation backbone goes without the config that follows its name."""
+    return BACKBONES.get(name := settings["backbone"], name.partition(" {")[0])
+
+
 def rows_of(results: Iterable[Result]) -> list[Row]:
     """Groups results into labelled rows, by backbone and then by name. Different models are never averaged."""
     variants, latest_code = defaultdict(list), dict[str, str]()
     for result in sorted(results, key=lambda result: (result.provenance.created, result.identity), reverse=True):
         variants[variant(result)].append(result)
-        latest_code.setdefault(result.model.method, result.model.code)
+        if result.model.code:
+            latest_code.setdefault(result.model.method, result.model.code)
     rows = [Row(tuple(run)) for group in variants.values() for run in _consistent(group)]
+    namesakes = defaultdict(list)
+    for row in rows:
+        namesakes[row.backbone, *_plain_label(row)].append(row)
     labelled = [
-        Row(row.results, _label(row, rows), (model := row.results[0].model).code != latest_code[model.method])
-        for row in rows
+        Row(row.results, label, (model := row.results[0].model).code not in ("", latest_code.get(model.method)))
+        for (_, title, *details), alike in namesakes.items()
+        for row, label in _labelled(alike, title, details, DIFFERENCES)
     ]
     return sorted(labelled, key=lambda row: (row.backbone, row.label))
 
@@ -147,17 +187,18 @@ DIFFERENCES: tuple[Callable[[Result], str], ...] = (
 )
 
 
-def _label(row: Row, rows: Sequence[Row]) -> str:
-    """The title with the user's changes, then as much more as it takes to tell the row from its namesakes."""
-    title, *details = plain = _plain_label(row)
-    alike = [other for other in rows if other.backbone == row.backbone and _plain_label(other) == plain]
-    for describe in DIFFERENCES:
-        own = describe(row.results[0])
-        same = [other for other in alike if describe(other.results[0]) == own]
-        if len(same) < len(alike):
-            details.append(own)
-            alike = same
-    return f"{title} ({', '.join(details)})" if details else title
+def _labelled(
+    rows: Sequence[Row], title: str, details: list[str], differences: Sequence[Callable[[Result], str]]
+) -> Iterator[tuple[Row, str]]:
+    """The title with the user's changes, then as much more as it takes to tell each row from its namesakes."""
+    if len(rows) == 1 or not differences:
+        yield from ((row, f"{title} ({', '.join(details)})" if details else title) for row in rows)
+        return
+    groups = defaultdict(list)
+    for row in rows:
+        groups[differences[0](row.results[0])].append(row)
+    for own, same in groups.items():
+        yield from _labelled(same, title, details + [own] * (len(groups) > 1), differences[1:])
 
 
 def _notes(result: Result) -> Iterable[str]:
@@ -173,6 +214,8 @@ def _notes(result: Result) -> Iterable[str]:
         yield "Short recipe (quick), not the paper's."
     if model.settings.get("weights") == "random":
         yield "Random encoder weights, not pretrained ones."
+    if model.origin == "outside":
+        yield "Masks from other code; how it was trained and what it saw are not verified."
     if model.origin == "checkpoint":
         yield "Checkpoint supplied by the user."
     if model.trained_for:
@@ -185,7 +228,7 @@ def _notes(result: Result) -> Iterable[str]:
         yield "Checkpoint chosen on the test episodes."
     if {"protocol.novel_images", "protocol.train_list"} & model.changes.keys():
         yield "Another filter on training images than the benchmark's."
-    if result.provenance.precision != "fp32":
+    if result.provenance.precision not in ("fp32", "unknown"):
         yield f"Scored in {result.provenance.precision}."
     if result.partial:
         yield "Partial: a class drew no episode, and is missing from the mean."

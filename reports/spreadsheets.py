@@ -5,18 +5,53 @@ import io
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from registry.profiles import Profile
 from registry.results import Result
-from reports.comparison import Table
 from reports.rows import spell, variant
+from reports.table import Table
 
 KEY = ("method", "protocol", "fold", "seed", "train_seed")
 
 
-def comparison_csv(table: Table) -> str:
-    """One header row, and the notes and the data spelled out in each row."""
-    scores = [f"{shots} {column}" for shots in table.shots for column in table.columns]
-    rows = ([line.backbone, line.label, *line.scores, " ".join(line.notes), table.caption] for line in table.lines)
-    return _csv(["Backbone", "Method", *scores, "Notes", "Measured"], rows)
+class _Number(str):
+    """A figure, whose sign starts no formula."""
+
+
+def as_csv(table: Table) -> str:
+    """One header row, and the notes and the data spelled out in each row. An interval has two columns of its own."""
+    cells = [table.cells(line) for line in table.lines]
+    widths = [3 if any(cell.bounds for cell in column) else 1 for column in zip(*cells, strict=True)]
+    titles = [
+        f"{column.group} {column.title}{end}".strip()
+        for column, width in zip(table.columns, widths, strict=True)
+        for end in ("", " low", " high")[:width]
+    ]
+    rows = (
+        [
+            *line.labels,
+            *(
+                _Number(text)
+                for cell, width in zip(row, widths, strict=True)
+                for text in (cell.text, *cell.bounds, "", "")[:width]
+            ),
+            " ".join(line.notes),
+            line.block or table.caption,
+        ]
+        for line, row in zip(table.lines, cells, strict=True)
+    )
+    return _csv([*table.headers, *titles, "Notes", "Measured"], rows)
+
+
+def components_csv(profiles: Sequence[Profile]) -> str:
+    """A row for each component of each profile."""
+    rows = (
+        [each.method, each.settings["backbone"], " ".join(spell(each.changes)), each.size, each.shots, name,
+         cost.parameters, cost.learnable, cost.macs, cost.flops, each.identity]
+        for each in profiles
+        for name, cost in each.components.items()
+    )  # fmt: skip
+    header = ["method", "backbone", "changes", "size", "shots", "component", "parameters", "learnable", "macs", "flops"]
+    return _csv([*header, "identity"], rows)
 
 
 def results_csv(results: Sequence[Result]) -> str:
@@ -91,4 +126,4 @@ def _csv(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
 
 def _inert(cell: Any) -> Any:
     """Keeps a spreadsheet from reading text as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    return f"'{cell}" if type(cell) is str and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -10,66 +10,83 @@ from filelock import FileLock
 
 from registry import UserError
 from registry.command import exit_status
-from registry.results import Result
 from registry.storage import write_text
-from reports.comparison import Table, tables_of
-from reports.latex import comparison_latex
-from reports.spreadsheets import classes_csv, comparison_csv, results_csv
-from reports.terminal import comparison_text
+from reports.comparison import Style, tables_of
+from reports.costs import cost_tables
+from reports.folder import Folder, read_folder
+from reports.latex import as_latex
+from reports.markdown import as_markdown
+from reports.spreadsheets import as_csv, classes_csv, components_csv, results_csv
+from reports.studies import studies_of, study_table
+from reports.table import Table
+from reports.terminal import as_text
+
+FORMATS = {"csv": as_csv, "tex": as_latex, "md": as_markdown}
 
 
 class Report(NamedTuple):
-    """The tables that were written, and why any result file was left out of them."""
+    """The tables that were written, why any file was left out of them, and what they were made from."""
 
     tables: list[Table]
     faults: list[str]
+    folder: Folder
+
+    def raise_faults(self) -> None:
+        """Ends a command with an error if any file was left out."""
+        if self.faults:
+            raise UserError("\n".join(["Some results were left out of the tables.", *self.faults]))
 
 
-def read_results(folder: Path) -> tuple[list[Result], list[str]]:
-    """Every readable result under `folder/results`, once for each identity, and a message for each unreadable one."""
-    results, faults = {}, []
-    for file in sorted((folder / "results").rglob("[!.]*.json")):
-        try:
-            result = Result.load(file)
-        except UserError as error:
-            faults.append(str(error))
-        else:
-            results[result.identity, result.protocol.fold, result.protocol.seed] = result
-    return list(results.values()), faults
+def write_tables(folder: str | Path, *, intervals: bool = False, published: bool = False) -> Report:
+    """Writes `results.csv`, `classes.csv`, and in `tables/` each comparison, study and cost table.
 
-
-def write_tables(folder: str | Path) -> Report:
-    """Writes `results.csv`, `classes.csv`, and a CSV and a LaTeX file in `tables/` for each benchmark."""
-    folder = Path(folder)
-    nothing = f"{folder / 'results'} holds no readable result. Give the --out folder of a finished run."
-    if not (folder / "results").is_dir():
-        raise UserError(nothing)
-    with FileLock(folder / ".lock"):  # so that a slower process cannot replace newer tables with older ones
-        results, faults = read_results(folder)
-        if not results:
-            raise UserError(" ".join([nothing, *faults]))
-        write_text(folder / "results.csv", results_csv(results))
-        write_text(folder / "classes.csv", classes_csv(results))
-        tables = tables_of(results)
+    Args:
+        folder: A run's output folder.
+        intervals: Whether each mIoU comes with its 95 % interval, and with the spread of its training seeds.
+        published: Whether the AgMTR paper's figures are quoted under ours.
+    """
+    path, style = Path(folder), Style(intervals, published)
+    if not any((path / name).is_dir() for name in ("results", "profiles")):
+        read_folder(path)  # for its error, before a lock makes the folder
+    with FileLock(path / ".lock"):  # so that a slower process cannot replace newer tables with older ones
+        found = read_folder(path)
+        if found.results:
+            write_text(path / "results.csv", results_csv(found.results))
+            write_text(path / "classes.csv", classes_csv(found.results))
+        if found.profiles:
+            write_text(path / "components.csv", components_csv(found.profiles))
+        tables = tables_of(found.results, style) + [study_table(study, style) for study in studies_of(found)]
+        tables += cost_tables(found.profiles)
         for table in tables:
-            write_text(folder / "tables" / f"{table.name}.csv", comparison_csv(table))
-            write_text(folder / "tables" / f"{table.name}.tex", comparison_latex(table))
-    return Report(tables, faults)
+            write_table(path, table)
+    return Report(tables, found.faults, found)
 
 
-def _command(folder: Path) -> None:
-    report = write_tables(folder)
-    print(*map(comparison_text, report.tables), f"Tables: {folder / 'tables'}", sep="\n\n")
-    if report.faults:
-        raise UserError("\n".join(["Some results were left out of the tables.", *report.faults]))
+def write_table(folder: Path, table: Table) -> None:
+    """Writes one table in every format."""
+    for suffix, render in FORMATS.items():
+        write_text(folder / "tables" / f"{table.name}.{suffix}", render(table))
+
+
+def folder_parser(program: str, description: str | None) -> argparse.ArgumentParser:
+    """The arguments of `write_tables`."""
+    parser = argparse.ArgumentParser(program, description=description)
+    parser.add_argument("folder", nargs="?", default="runs", type=Path, help="a run's --out folder (default: runs)")
+    parser.add_argument("--intervals", action="store_true", help="show 95 percent intervals")
+    parser.add_argument("--published", action="store_true", help="quote the published scores")
+    return parser
+
+
+def _command(arguments: argparse.Namespace) -> None:
+    report = write_tables(**vars(arguments))
+    print(*map(as_text, report.tables), f"Tables: {arguments.folder / 'tables'}", sep="\n\n")
+    report.raise_faults()
 
 
 def main(argv: Sequence[str] | None = None, program: str = "python -m reports.tables") -> int:
     """The command line."""
-    parser = argparse.ArgumentParser(program, description=__doc__)
-    parser.add_argument("folder", nargs="?", default="runs", type=Path, help="a run's --out folder (default: runs)")
-    folder = parser.parse_args(argv).folder
-    return exit_status(lambda: _command(folder))
+    arguments = folder_parser(program, __doc__).parse_args(argv)
+    return exit_status(lambda: _command(arguments))
 
 
 if __name__ == "__main__":

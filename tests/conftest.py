@@ -4,7 +4,8 @@ import re
 import pytest
 import torch
 
-from tests import tools
+from protocols.prepare import prepare
+from tests import layouts, tools
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -28,6 +29,17 @@ def seeded():
 def tiles(tmp_path_factory):
     """A small data set in iSAID's layout. Copy it before changing it."""
     return tools.write_tiles(tmp_path_factory.mktemp("tiles"))
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """A folder that holds the other data sets by name. Copy one before changing it."""
+    data = tmp_path_factory.mktemp("published")
+    for name in ("pascal", "coco", "xray"):
+        getattr(layouts, f"write_{name}")(data / name)
+    layouts.write_fss(data / "FSS-1000")
+    prepare("deepglobe", layouts.write_deepglobe_scene(tmp_path_factory.mktemp("scenes")), data / "deepglobe")
+    return data
 
 
 @pytest.fixture

@@ -1,10 +1,17 @@
-from collections import Counter
+from collections import Counter, defaultdict
 
 import torch
 
+from methods.layers.narrow import Narrow
+from protocols import building
+from protocols.benchmark import Rules
 from protocols.cache import FeatureCache
 from protocols.evaluate import evaluate
 from protocols.hardware import Hardware
+from protocols.lessons import lessons_for
+from protocols.ordering import for_reuse
+from protocols.sampling import Sampler
+from protocols.spill import SpillingCache
 from tests.tools import build
 
 ROW = {"x": torch.zeros(100, dtype=torch.uint8)}
@@ -45,3 +52,48 @@ def test_each_image_is_encoded_once_whatever_its_roles_and_the_seeds(bench):
     episodes = [episode for each in job.lists for episode in each.episodes]
     assert sum(map(len, evaluate(method, job.fold, episodes, Hardware(torch.device("cpu"), 4, 0, 2**30)))) == 120
     assert calls == {"images": 35, "slic": 35}
+
+
+def test_the_order_of_episodes_lets_a_small_cache_reuse_what_a_large_one_does():
+    sampler = Sampler({f"{number:04}": {1: 4096} for number in range(2000)}, [1], 1, Rules())
+    episodes = list(sampler.episodes("test", range(2000)))
+
+    def encodings(ordered, budget):
+        schedule = defaultdict(list)
+        for number, episode in enumerate(ordered):
+            for name in (episode.query, *episode.supports):
+                schedule[name].append(number)
+        cache, misses = FeatureCache(4 * budget, schedule), 0
+        for cache.batch, episode in enumerate(ordered):
+            for name in (episode.query, *episode.supports):
+                misses += cache.get(name) is None
+                cache.put(name, {"value": torch.zeros(1)})
+        return misses
+
+    assert sorted(for_reuse(episodes)) == sorted(episodes)
+    assert encodings(for_reuse(episodes), 32) < 2100 < 3000 < encodings(sorted(episodes), 32)
+
+
+def test_features_spill_to_disk_exactly_and_within_its_budget():
+    rows = [{"a": torch.randn(3, 4).t(), "b": torch.randn(8).bfloat16()} for _ in range(4)]
+    cache = SpillingCache(64, 128, torch.device("cpu"))
+    for key, row in enumerate(rows):
+        cache.put(key, row)
+    for key in (2, 0, 1):
+        torch.testing.assert_close(cache.get(key), rows[key], rtol=0, atol=0)
+    assert (cache.get(3), cache.spilled) == (None, 128)
+
+
+def test_apm_encodes_each_training_image_once(bench, monkeypatch):
+    seen, encode = [], Narrow.encode
+    job = bench.job("apm", {"train.augment": "none", "train.steps": 60})
+    stage = job.plan.stages[1].stage
+    lessons = lessons_for(
+        building.blank(job.model).train(), job.fold, stage, 0, Hardware(torch.device("cpu"), disk_bytes=2**30)
+    )
+    monkeypatch.setattr(Narrow, "encode", lambda method, images: seen.append(len(images)) or encode(method, images))
+    casts = list(lessons.items(range(120)))
+    loaded = {use: lessons.load(use) for use in lessons.needs(casts)}
+    for start in range(0, 120, 20):
+        lessons.steps.episodes(casts[start : start + 20], lambda _: loaded)
+    assert sum(seen) == lessons.images == 68

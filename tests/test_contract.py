@@ -119,7 +119,7 @@ def test_batching_caching_workers_and_order_do_not_move_the_score(name, bench):
         batches = (
             batch for group in groups for batch in evaluate(method, job.fold, group, Hardware(DEVICE, *hardware))
         )
-        return dict(sorted(item for batch in batches for item in batch.items()))
+        return dict(sorted((episode, outcome.counts) for batch in batches for episode, outcome in batch.items()))
 
     plain = counts([[episode] for episode in reversed(episodes)], 1, 0, 0)
     for hardware in ((1, 0, 2**30), (3, 2, 2**30), (7, 1, 0), (7, 2, 60_000)):
@@ -139,7 +139,7 @@ def test_every_recipe_builds_and_takes_a_step(name, dataset, recipe, bench, monk
     monkeypatch.setattr(method, "recipes", lambda *_: {dataset + recipe: shipped[recipe]})
     job = bench.job(name, {"backbone": ..., "depth": ..., "size": 48, "train.crop": 48}, recipe=dataset + recipe)
     for plan in job.plan.stages:
-        network = building.blank(job, plan).to(DEVICE)
+        network = building.blank(job.model, plan).to(DEVICE)
         last = [each for each in network.parameters() if each.requires_grad][-1]
         before, lessons = last.clone(), lessons_for(network, job.fold, plan.stage, 0, Hardware(DEVICE))
         items = list(lessons.items(range(2)))

@@ -12,12 +12,11 @@ from protocols.protocol import Protocol
 from protocols.splits import Index
 from registry import UserError
 from registry.metrics import Counts, score
-from tests.tools import ROOT
+from tests.tools import REAL, needs_real_data
 
 LABELS = np.array([[0, 3, 3], [15, 255, 0]], np.uint8)
 PALETTE = np.zeros((256, 3), np.uint8)
 PALETTE[[*COLOURS.values(), 255]] = [*COLOURS, (255, 255, 255)]
-REAL = ROOT.parent / "shared" / "data" / "isaid-mini"
 
 
 def with_palette(indices, palette):
@@ -55,6 +54,13 @@ def test_a_palette_that_shows_the_last_class_as_white_keeps_it(tmp_path):
 def test_images_become_rgb(mode, tmp_path):
     Image.new("RGB", (3, 2), (102, 102, 102)).convert(mode).save(tmp_path / "image.tif")
     assert read_image(tmp_path / "image.tif").tolist() == [[[102] * 3] * 3] * 2
+
+
+def test_an_image_is_turned_as_its_exif_says(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 3
+    Image.fromarray(np.dstack([LABELS] * 3)).save(tmp_path / "image.png", exif=exif)
+    assert read_image(tmp_path / "image.png")[..., 0].tolist() == LABELS[::-1, ::-1].tolist()
 
 
 def test_the_folds_classes_are_pinned():
@@ -150,10 +156,10 @@ def test_the_demo_can_train_and_test_every_class_at_five_shots(tmp_path):
         assert (len(fold.test_sampler.classes), len(fold.train_sampler.classes)) == (5, 10)
 
 
-@pytest.mark.skipif(not REAL.is_dir(), reason="the real iSAID sample is not beside the checkout")
+@needs_real_data
 @pytest.mark.parametrize(("fold", "queries", "all_target"), [(0, 826, 21.0), (1, 742, 15.1), (2, 824, 21.5)])
 def test_real_tiles_match_their_known_figures(fold, queries, all_target):
-    chosen = Protocol("isaid-1shot", REAL, {}).fold(fold)
+    chosen = Protocol("isaid-1shot", REAL / "isaid-mini", {}).fold(fold)
     assert len(chosen.test_sampler.queries) == queries
     drawn = [(e, chosen.protocol.test.areas[e.query][e.class_id]) for e in chosen.episodes(0, 3000).episodes]
     counts = [Counts(e.class_id, e.query, area, 256**2 - area, 0, 0) for e, area in drawn]

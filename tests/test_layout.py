@@ -5,7 +5,7 @@ import pytest
 from tests.tools import ROOT, python
 
 ALLOWED = {"registry": set(), "methods": {"registry"}, "protocols": {"registry"}, "reports": {"registry"}}
-COMMANDS = {"protocols/run.py", "protocols/check.py"}
+COMMANDS = {"protocols/run.py", "protocols/check.py", "protocols/profile.py"}
 
 
 @pytest.mark.parametrize("package", ALLOWED)

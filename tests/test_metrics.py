@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from protocols.evaluate import confusion
+from protocols.evaluate import count
 from registry.frame import Frame
 from registry.metrics import Counts, score
 
@@ -22,19 +22,19 @@ def test_counts_beyond_32_bits():
 def test_ignored_pixels_count_nowhere():
     mask = np.array([[1, 1, 0, 255], [1, 0, 0, 255], [0, 0, 0, 0], [1, 255, 0, 0]], np.uint8)
     target = torch.tensor([[1.0] * 4, [1.0] * 4, [-1.0] * 4, [-1.0] * 4])
-    assert confusion(torch.stack([-target, target]), mask, Frame(4)).tolist() == [3, 3, 1, 6]
+    assert count(torch.stack([-target, target])[None], [mask], Frame(4))[0].tolist() == [3, 3, 1, 6]
 
 
 def test_scores_are_resized_to_the_original_size_before_they_are_compared():
     scores = torch.tensor([[[0.0, 0.0]], [[3.0, -1.0]]])  # the margin crosses zero three quarters of the way across
     mask = np.zeros((3, 10), np.uint8)
     mask[:, :5] = 1
-    assert confusion(scores, mask, Frame(32)).tolist() == [15, 6, 0, 9]
-    assert confusion(scores, mask, Frame(32), score_size=20).tolist() == [200, 100, 0, 100]
+    assert count(scores[None], [mask], Frame(32))[0].tolist() == [15, 6, 0, 9]
+    assert count(scores[None], [mask], Frame(32), score_size=20)[0].tolist() == [200, 100, 0, 100]
 
 
 def test_a_tie_is_background():
-    assert confusion(torch.zeros(2, 2, 2), np.ones((2, 2), np.uint8), Frame(2)).tolist() == [0, 0, 4, 0]
+    assert count(torch.zeros(1, 2, 2, 2), [np.ones((2, 2), np.uint8)], Frame(2))[0].tolist() == [0, 0, 4, 0]
 
 
 def draw(random, queries):

@@ -1,4 +1,3 @@
-import csv
 import shutil
 import subprocess
 import sys
@@ -13,21 +12,17 @@ from protocols.run import main, run
 from registry import UserError
 from registry.episodes import EpisodeList
 from registry.metrics import score
-from tests.tools import python
-
-
-def table(path):
-    return list(csv.DictReader(path.read_text("utf-8").splitlines()))
+from tests.tools import python, read_csv
 
 
 def test_methods_share_episodes_and_a_table(bench, capsys):
     argv = bench.argv("agmtr", "agents=3", "--method", "proto", "--folds", 0, 1, 2, "--seeds", 0, 1)
     assert cli.main(["run", *argv]) == 0
-    printed, rows = capsys.readouterr(), table(bench.out / "results.csv")
+    printed, rows = capsys.readouterr(), read_csv(bench.out / "results.csv")
     assert "agents does not apply to proto" in printed.err
     assert len(rows) == 12
     assert len({(row["fold"], row["seed"], row["episodes_hash"]) for row in rows}) == 6
-    for method, line in zip(("agmtr", "proto"), table(bench.out / "tables/isaid.csv"), strict=True):
+    for method, line in zip(("agmtr", "proto"), read_csv(bench.out / "tables/isaid.csv"), strict=True):
         mean = sum(float(row["miou"]) for row in rows if row["method"] == method) / 6
         assert float(line["1-shot Mean"]) == pytest.approx(mean, abs=0.006)
         assert line["1-shot Mean"] in printed.out
@@ -52,7 +47,7 @@ def test_the_episode_hash_is_the_same_in_any_process(bench):
     (here,) = bench.run("proto", workers=0)
     argv = bench.argv("baseline", "--workers", 3, "--batch-size", 5)
     assert python("-m", "protocols.run", *argv, PYTHONHASHSEED="123").returncode == 0
-    assert [row["episodes_hash"] for row in table(bench.out / "results.csv")] == [here.protocol.episodes_hash] * 2
+    assert [row["episodes_hash"] for row in read_csv(bench.out / "results.csv")] == [here.protocol.episodes_hash] * 2
 
 
 def test_the_demo_needs_no_data_and_says_that_it_is_generated(bench, capsys):
@@ -90,14 +85,14 @@ def test_whatever_moves_a_score_moves_the_identity(bench, tmp_path):
         *bench.run("baseline", validation=True),
     ]
     assert len(bench.checkpoints()) == 6
-    assert len({result.identity for result in results}) == len(table(bench.out / "results.csv")) == 11
+    assert len({result.identity for result in results}) == len(read_csv(bench.out / "results.csv")) == 11
 
 
 def test_a_method_that_does_not_train_needs_no_training_data(bench, tmp_path):
     (tmp_path / "val").symlink_to(bench.data / "val")
     assert bench.run("proto", data=tmp_path)[0].model.origin == "training-free"
     assert bench.run("agmtr", {"train.steps": 0}, data=tmp_path)[0].model.origin == "untrained"
-    notes = [row["Notes"] for row in table(bench.out / "tables/isaid.csv")]
+    notes = [row["Notes"] for row in read_csv(bench.out / "tables/isaid.csv")]
     assert ["Not trained" in each for each in notes] == [True, False]
     assert all("Random encoder weights" in each for each in notes)
 
@@ -140,7 +135,7 @@ def test_one_pattern_finds_each_folds_checkpoint_and_they_share_a_row(bench, cap
     pattern = bench.out / "checkpoints/{method}/*-fold{fold}-*/*/weights.safetensors"
     assert main(bench.argv("baseline", "--checkpoint", pattern, "--folds", 0, 1, 2)) == 0
     assert f"{bench.out}/tables/isaid.csv" in capsys.readouterr().out
-    supplied, trained = table(bench.out / "tables/isaid.csv")
+    supplied, trained = read_csv(bench.out / "tables/isaid.csv")
     assert supplied["1-shot Mean"] == trained["1-shot Mean"] != ""
 
 
@@ -148,4 +143,4 @@ def test_a_replaced_encoder_file_starts_a_new_row(bench, tmp_path):
     for fold in (0, 1):
         save_file(timm.create_model("test_vit").state_dict(), file := tmp_path / "encoder.safetensors")
         bench.run("proto", {"weights": str(file)}, folds=[fold])
-    assert len(table(bench.out / "tables/isaid.csv")) == 2
+    assert len(read_csv(bench.out / "tables/isaid.csv")) == 2

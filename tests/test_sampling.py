@@ -88,3 +88,13 @@ def test_validation_holds_base_classes_out_and_needs_no_test_split(tiles, tmp_pa
     drawn = folds[0].episodes(0, 100).episodes
     assert {episode.class_id for episode in drawn} == {6, 9, 12, 15}
     assert {name for e in drawn for name in (e.query, *e.supports)}.isdisjoint(folds[0].training_images)
+
+
+def test_the_scene_rule_keeps_a_querys_scene_out_of_its_episode():
+    areas = {f"{scene}_{tile}": {1: 4096} for scene in "abc" for tile in range(3 if scene == "a" else 1)}
+    sampler = Sampler(areas, [1], 1, Rules(), lambda name: name[0])
+    for episode in sampler.episodes("test", range(20)):
+        assert episode.query[0] not in {
+            name[0] for name in (*episode.supports, *sampler.unlabelled(episode, 5, "class"))
+        }
+    assert sampler.most_shots(1) == 2

@@ -26,7 +26,7 @@ def test_the_schedule_by_hand():
 
 
 def one_step(job, **hardware):
-    network = without_dropout(building.blank(job))
+    network = without_dropout(building.blank(job.model))
     before = {key: value.clone() for key, value in network.state_dict().items()}
     lessons = lessons_for(network, job.fold, job.plan.stages[0].stage, 0, Hardware(torch.device("cpu"), **hardware))
     items = list(lessons.items(range(lessons.stage.batch)))

@@ -1,5 +1,6 @@
 """Generated data, and small versions of every method, shared by the tests."""
 
+import csv
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -19,6 +21,8 @@ from registry.method import Episodes
 from registry.network import Task
 
 ROOT = Path(__file__).resolve().parent.parent
+REAL = ROOT.parent / "shared" / "data"
+needs_real_data = pytest.mark.skipif(not REAL.is_dir(), reason="the real samples are not beside the checkout")
 OURS = sorted(name for name, entry in METHODS.entries.items() if entry.module.startswith("methods."))
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIDE = 64
@@ -156,6 +160,10 @@ class Bench:
 
     def checkpoints(self):
         return sorted(self.out.glob("checkpoints/*/*/*/weights.safetensors"))
+
+
+def read_csv(path):
+    return list(csv.DictReader(path.read_text("utf-8").splitlines()))
 
 
 def python(*arguments, **environment):

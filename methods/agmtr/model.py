@@ -15,8 +15,8 @@ from methods.agmtr.recipes import agmtr_recipes
 from methods.agmtr.sad import SemanticAlignmentDecoder
 from methods.layers.losses import boundary_closeness, class_weights, weighted_cross_entropy
 from methods.layers.matching import masked_mean, support_cells, two_class_logits, unit
+from methods.layers.mmseg import GridSettings, grid_encoder
 from methods.layers.upsampler import Upsampler
-from methods.layers.vit import ViT, ViTSettings
 from registry import METHODS
 from registry.frame import Frame
 from registry.method import Episodes, Features, Method, Prediction, Target, Unlabelled
@@ -24,7 +24,7 @@ from registry.network import Task
 from registry.recipes import Recipe
 
 
-class BaselineSettings(ViTSettings):
+class BaselineSettings(GridSettings):
     """What AgMTR shares with its baseline.
 
     Attributes:
@@ -43,7 +43,7 @@ class Baseline(Method):
 
     def __init__(self, settings: BaselineSettings, task: Task) -> None:
         super().__init__(settings, task)
-        self.encoder = ViT(settings)
+        self.encoder = grid_encoder(settings)
         self.upsampler = Upsampler(self.encoder.width, start_plain=True)
         self.side = 2 * self.encoder.grid
 
@@ -76,7 +76,8 @@ class Baseline(Method):
             unlabelled: From `as_unlabelled`.
         """
         prototypes = masked_mean(supports, regions).mean(dim=1)
-        return Prediction(self.logits(agent_cosines(prototypes, unit(query))))
+        extras = {"target_vector": prototypes[:, 0], "query_cells": query}
+        return Prediction(self.logits(agent_cosines(prototypes, unit(query))), extras)
 
     def logits(self, similarity: Tensor) -> Tensor:
         """Eq. 14: `(…, 2, h, w)` from the `(…, A + 1, n)` cosines between agents and cells."""
@@ -181,4 +182,5 @@ class AgMTR(Baseline):
             extras["sad_agents"], extras["block_scores"] = agents, self.logits(similarities)
         similarity = agent_cosines(agents, unit(query))
         extras["activations"] = similarity.unflatten(-1, (self.side, self.side))
+        extras |= {"target_vector": agents[:, :-1].mean(dim=1), "query_cells": query}
         return Prediction(self.logits(similarity), extras)

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from protocols.benchmark import number_classes
 from protocols.console import in_threads
-from protocols.images import Colour, Colours, mask_values
+from protocols.images import Colours, Value, mask_values
 from registry import IGNORE, UserError
 from registry.storage import Memo, stamp
 
-Value = int | Colour
 BACKGROUND = ("background", "_background_", "__background__", "bg")
 VOID = ("ignore", "void")
 MAX_COLOURS = 254

@@ -49,7 +49,7 @@ class OwnBenchmark(Benchmark):
             if not (classes := self._legend.classes):
                 raise UserError("No class is named or found. Check the labels, or add 'classes'.")
             self.classes, self.folds = classes, like.folds if like and not described.folds else self._folds(classes)
-        self.definition = digest([list(classes.items()), self.folds, self.rules.essence()])
+        self.definition = digest([self.name, self.title, list(classes.items()), self.folds, self.rules.essence()])
 
     def split(self, data: Path, part: Part) -> Split:
         """The split that the file names, or else its share of all the images."""

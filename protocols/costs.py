@@ -1,0 +1,124 @@
+"""Measures what a method costs. It has random weights and sees generated scenes, so it needs no file."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import cv2
+import numpy as np
+from torch import nn
+
+from protocols import building
+from protocols.benchmarks import scenes
+from protocols.console import progress
+from protocols.counting import OTHER, PeakMemory, macs_by_component
+from protocols.hardware import Hardware
+from protocols.jobs import Model
+from protocols.options import Options
+from protocols.predictions import margins
+from protocols.prompted import Prompted
+from protocols.recording import now, versions
+from registry.labels import resize_labels
+from registry.method import Method
+from registry.profiles import Cost, Profile
+from registry.storage import digest, slug
+
+REPEATS = 20
+WARM_UPS = 2
+
+
+def kept_profile(model: Model, benchmark: str, options: Options) -> Profile:
+    """The model's profile in the output folder, measured now if it is not there."""
+    path = _path(model, benchmark, options)
+    return Profile.load(path) if path.exists() else new_profile(model, benchmark, options, REPEATS)
+
+
+def new_profile(model: Model, benchmark: str, options: Options, repeats: int) -> Profile:
+    """Measures the model on that benchmark's recipe, and writes the profile."""
+    hardware, plan, path = Hardware.of(options), model.plan, _path(model, benchmark, options)
+    with hardware.explaining_memory():
+        method: Method = building.blank(model).to(hardware.device).eval()
+        size, others = method.frame.size, method.unlabelled.count
+        images = [_scene(number, size) for number in range(model.shots + others + hardware.batch_size)]
+        supports, rest = images[: model.shots], [pixels for pixels, _ in images[model.shots :]]
+        unlabelled, queries = rest[:others], rest[others:]
+
+        def prompt() -> Prompted:
+            return Prompted(method, supports, unlabelled, hardware, options.precision)
+
+        def episode() -> None:
+            prompted = prompt()
+            (margins(prompted.scores(prompted.encoded(queries[:1])), method.frame, (size, size)) > 0).cpu()
+
+        latencies = _timed(episode, repeats, hardware, f"Timing {plan.title}")
+        inspecting = _timed(lambda: list(map(method.inspect_unlabelled, unlabelled)), min(5, repeats), hardware)
+        macs = macs_by_component(method, episode)
+        with PeakMemory() as memory:
+            episode()
+        encoded = (prompted := prompt()).encoded(queries)
+        batches = _timed(lambda: prompted.scores(encoded), -(-repeats // 8), hardware, warm_ups=1)
+    profile = Profile(
+        identity=path.stem.rpartition("-")[2],
+        method=plan.method,
+        title=plan.title,
+        settings=plan.settings,
+        changes={key: value for key, value in plan.changes.items() if not key.startswith("train.")},
+        benchmark=benchmark,
+        shots=model.shots,
+        unlabelled=others,
+        size=size,
+        components=_components(method, macs),
+        latency_ms=1000 * float(np.median(latencies)),
+        latency_p95_ms=1000 * float(np.percentile(latencies, 95)),
+        inspect_ms=1000 * float(np.median(inspecting)),
+        repeats=repeats,
+        cached_fps=len(queries) / float(np.median(batches)),
+        batch_size=len(queries),
+        peak_bytes=memory.peak + sum(tensor.nbytes for tensor in (*method.parameters(), *method.buffers())),
+        precision=options.precision,
+        device=hardware.name,
+        versions=versions(),
+        created=now(),
+    )
+    profile.save(path)
+    return profile
+
+
+def _path(model: Model, benchmark: str, options: Options) -> Path:
+    plan, device = model.plan, Hardware.of(options).name
+    identity = digest([plan.method, plan.code, plan.settings, benchmark, model.shots, options.precision, device])
+    return options.out / "profiles" / f"{slug(plan.method)}-{identity}.json"
+
+
+def _scene(number: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    pixels, labels = scenes.scene(number, stream=0)
+    return cv2.resize(pixels, (size, size)), resize_labels((labels > 0).astype(np.uint8), size, size)
+
+
+def _timed(
+    work: Callable[[], object], repeats: int, hardware: Hardware, label: str = "", *, warm_ups: int = WARM_UPS
+) -> list[float]:
+    """The seconds of each repeat, until the device has finished it."""
+    seconds = []
+    with progress(label, warm_ups + repeats, "episode") as bar:
+        for _ in range(warm_ups + repeats):
+            hardware.synchronise()
+            start = time.perf_counter()
+            work()
+            hardware.synchronise()
+            seconds.append(time.perf_counter() - start)
+            bar.update()
+    return seconds[warm_ups:]
+
+
+def _components(method: nn.Module, macs: dict[str, int]) -> dict[str, Cost]:
+    owned = {name: list(child.parameters()) for name, child in method.named_children()}
+    costs = {
+        name: Cost(
+            parameters=sum(each.numel() for each in parameters),
+            learnable=sum(each.numel() for each in parameters if each.requires_grad),
+            macs=macs.get(name, 0),
+        )
+        for name, parameters in (owned | {OTHER: list(method.parameters(recurse=False))}).items()
+    }
+    return {name: cost for name, cost in costs.items() if cost != Cost()}

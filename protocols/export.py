@@ -1,0 +1,48 @@
+"""Writes a protocol's episodes for other code to segment. `score` then reads its masks."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from protocols.arguments import add_options, checked, new_parser, parse
+from protocols.options import EPISODE_OPTIONS, Options
+from registry import UserError
+from registry.command import exit_status
+from registry.storage import write_text
+
+FORMAT = 1
+
+
+def export(protocol: str | Path, to: str | Path, **options: Any) -> Path:
+    """Writes `episodes.json` and the supports' masks into the folder `to`, and returns that file.
+
+    Args:
+        protocol: Its name, or a YAML file.
+        to: A new folder, or that of an earlier export.
+        **options: `data`, `folds`, `seeds`, `episodes` and `settings`, as `run` takes them.
+    """
+    from protocols.experiment import episode_lists
+    from protocols.outside import exported
+
+    lists, file = episode_lists(protocol, Options.among(EPISODE_OPTIONS, options)), Path(to) / "episodes.json"
+    if file.exists() and not file.read_bytes().startswith(b'{\n "fssbench_export"'):
+        raise UserError(f"{file} is not from an earlier export, and would be lost. Give another folder as --to.")
+    episodes = [each for fold, listed in lists for each in exported(fold, listed, file.parent)]
+    write_text(file, json.dumps({"fssbench_export": FORMAT, "episodes": episodes}, indent=1) + "\n")
+    return file
+
+
+def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.export") -> int:
+    """The command line."""
+    parser = new_parser(program, __doc__)
+    parser.add_argument("--protocol", required=True, metavar="NAME", help="such as isaid-1shot, or a YAML file")
+    parser.add_argument("--to", required=True, metavar="FOLDER", help="where episodes.json and the support masks go")
+    add_options(parser, EPISODE_OPTIONS, settings="a rule (protocol.min_area=1)")
+    arguments = parse(parser, argv)
+    return exit_status(lambda: print(f"Episodes: {export(**checked(arguments))}"))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,196 @@
+"""A method, its weights and a user's examples, ready to segment images."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from itertools import islice, zip_longest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import Field, PositiveInt
+
+from protocols.console import progress, say
+from protocols.experiment import check_known, method_names
+from protocols.inference.rasters import Raster, Reading, Window, opened
+from protocols.inference.supports import Source, Support
+from protocols.inference.tiles import best_crops, blended, natural_tile, squared, tile_windows
+from protocols.jobs import Model
+from protocols.options import Options
+from protocols.plans import make_plan
+from protocols.protocol import MAX_SHOTS, Terms
+from protocols.supplied import check_checkpoint, find_checkpoint
+from registry import IGNORE, UserError
+from registry.labels import resize_labels
+
+OPTIONS = ("checkpoint", "backbone", "settings", "changed_code", "precision", "device", "batch_size")
+WHOLE_SIDE = 4096
+"""An image that is seen whole is shrunk to this side on reading, and its mask is enlarged again."""
+
+
+class Looking(Reading):
+    """How images are looked at.
+
+    Attributes:
+        label: The target in masks that hold several values: a value or `red,green,blue`, several joined by +, or `any`.
+        tile: The side of tiles, or 0 to see each image whole. By default it follows the size of the supports' objects.
+        overlap: The share of a tile that the next one covers too.
+        crops: The most tiles that are taken from a large support: by default 5, but 1 with a checkpoint.
+    """
+
+    label: str | None = None
+    tile: int | None = Field(None, ge=0, le=8192)
+    overlap: float = Field(0.25, ge=0, le=0.75)
+    crops: PositiveInt | None = None
+
+
+class Predictor:
+    """Call it with an image to get its mask.
+
+    Args:
+        supports: Each a `Support`, or an image and its mask.
+        method: A registered name, or a Python file.
+        unlabelled: More images with the target, for a method that takes some.
+        **options: The fields of `Looking`, and those of `run` that `OPTIONS` names.
+    """
+
+    def __init__(
+        self,
+        supports: Sequence[Support | tuple[Source, Source]],
+        method: str = "dino",
+        *,
+        unlabelled: Sequence[Source] = (),
+        **options: Any,
+    ) -> None:
+        own = {key: options.pop(key) for key in Looking.model_fields if key in options}
+        self.looking = Looking.parse(
+            own | ({"label": str(own["label"])} if own.get("label") is not None else {}), spell="--{}".format
+        )
+        self.options = Options.among(OPTIONS, options)
+        if 0 < (self.looking.tile or 0) < 32:
+            raise UserError(f"Cannot use --tile={self.looking.tile}. Give at least 32, or 0 to see each image whole.")
+        shots = self._shots([each if isinstance(each, Support) else Support(*each) for each in supports])
+        model = _model(method, len(shots), self.options)
+
+        from protocols import building
+        from protocols.hardware import Hardware
+        from protocols.prompted import Prompted
+
+        self.hardware = Hardware.of(self.options)
+        self.method = building.final(model).to(self.hardware.device)
+        if unlabelled and not self.method.unlabelled.count:
+            raise UserError(f"{model.plan.title} takes no unlabelled images. Drop --unlabelled, or use agmtr.")
+        self._prompted = Prompted(
+            self.method, shots, self._unlabelled(unlabelled), self.hardware, self.options.precision
+        )
+
+    def __call__(self, image: Source) -> np.ndarray:
+        """The `(H, W)` bool mask of a file or of an `(H, W, 3)` RGB array."""
+        with self.open(image) as raster:
+            return np.concatenate([strip == 1 for strip in self.strips(raster)])
+
+    def open(self, image: Source) -> Any:
+        """A context with the image's raster."""
+        return opened(image if isinstance(image, np.ndarray) else Path(image).expanduser(), self.looking)
+
+    def strips(self, raster: Raster) -> Iterator[np.ndarray]:
+        """The mask from the top down, in uint8 strips: 0 background, 1 target, 255 no data."""
+        with self.hardware.explaining_memory():
+            if (tile := self._tile_for(raster)) is None:
+                yield from self._whole(raster)
+                return
+            rows = tile_windows(raster.shape, tile, self.looking.overlap)
+            label = f"Segmenting {Path(raster.name).name} in tiles of {tile} pixels"
+            with progress(label, sum(map(len, rows)), "tile") as bar:
+                yield from blended(raster, rows, tile, self._margins, self.hardware.batch_size, bar.update)
+
+    def _whole(self, raster: Raster) -> Iterator[np.ndarray]:
+        pixels, _ = raster.read(raster.whole, WHOLE_SIDE)
+        found, (height, width) = self._margins([pixels])[0] > 0, raster.shape
+        columns = np.arange(width) * found.shape[1] // width
+        for top in range(0, height, 512):
+            rows = np.arange(top, min(height, top + 512)) * found.shape[0] // height
+            valid = raster.read(Window(top, 0, len(rows), width))[1]
+            yield np.where(valid, found[rows][:, columns], np.uint8(IGNORE))
+
+    def _margins(self, images: list[np.ndarray]) -> np.ndarray:
+        from protocols.predictions import margins, not_finite
+
+        scores = self._prompted.scores(self._prompted.encoded(images))
+        if not scores.isfinite().all():
+            raise not_finite(self.method)
+        return margins(scores, self.method.frame, images[0].shape).cpu().numpy()
+
+    def _tile_for(self, raster: Raster) -> int | None:
+        """Supports that were cropped fix the scale. Whole ones fix it only for a far larger image, which is a scene."""
+        if self.looking.tile == 0:
+            return None
+        return self.tile or (self._support_side if max(raster.shape) > 2.5 * self._support_side else None)
+
+    def _shots(self, supports: Sequence[Support]) -> list[tuple[np.ndarray, np.ndarray]]:
+        if not 1 <= len(supports) <= MAX_SHOTS:
+            raise UserError(f"Give from 1 to {MAX_SHOTS} labelled images, with --support, --box or --scribble.")
+        with ExitStack() as stack:
+            rasters = [stack.enter_context(self.open(each.image)) for each in supports]
+            masks = [
+                each.labels(raster.shape, self.looking.label, raster.name)
+                for each, raster in zip(supports, rasters, strict=True)
+            ]
+            self._support_side = min(WHOLE_SIDE, max(256, int(np.median([max(mask.shape) for mask in masks]))))
+            self.tile = self.looking.tile
+            if self.tile is None and (tiles := list(filter(None, map(natural_tile, masks)))):
+                self.tile = min(WHOLE_SIDE, int(np.median(tiles)))
+                say(f"The supports' objects are small, so tiles of {self.tile} pixels are used. See --tile.")
+            if not self.tile:
+                views = [raster.read(raster.whole, WHOLE_SIDE) for raster in rasters]
+                return [_shot(view, mask, raster) for view, mask, raster in zip(views, masks, rasters, strict=True)]
+            crops = min(self.looking.crops or (1 if self.options.checkpoint else 5), MAX_SHOTS // len(supports))
+            shots = [
+                _shot(raster.read(window), mask[window.slices], raster)
+                for raster, mask in zip(rasters, masks, strict=True)
+                for window in best_crops(mask, self.tile, crops)
+            ]
+            return [(squared(pixels, self.tile), squared(mask, self.tile)) for pixels, mask in shots]
+
+    def _unlabelled(self, images: Sequence[Source]) -> list[np.ndarray]:
+        """As many as the method takes: whole images, or of scenes the tiles nearest their centres, in turn."""
+        views, count = [], self.method.unlabelled.count
+        for image in images[:count]:
+            with self.open(image) as raster:
+                if (tile := self._tile_for(raster)) is None:
+                    views.append([raster.read(raster.whole, WHOLE_SIDE)[0]])
+                    continue
+                windows = [window for row in tile_windows(raster.shape, tile, 0) for window in row]
+                centre = (np.array(raster.shape) - tile) / 2
+                windows.sort(key=lambda window: np.hypot(*(window[:2] - centre)))
+                views.append([squared(raster.read(window)[0], tile) for window in windows[:count]])
+        if len(images) > count:
+            say(f"The method takes {count} unlabelled images, so the others are left out. See --set unlabelled=N.")
+        return list(islice((view for turn in zip_longest(*views) for view in turn if view is not None), count))
+
+
+def _shot(view: tuple[np.ndarray, np.ndarray], mask: np.ndarray, raster: Raster) -> tuple[np.ndarray, np.ndarray]:
+    pixels, valid = view
+    mask = np.where(valid, resize_labels(mask, *valid.shape), np.uint8(IGNORE))
+    if not (mask == 1).any():
+        raise UserError(
+            f"The target in {raster.name} lies on no data, or is too small to see. Check it, or give --tile."
+        )
+    return pixels, mask
+
+
+def _model(method: str, shots: int, options: Options) -> Model:
+    name, *others = method_names([method])
+    if others:
+        raise UserError(f"{method} registers several methods. Give a file with one.")
+    if "{fold}" in (options.checkpoint or ""):
+        raise UserError("predict has no folds. Put a fold's number in --checkpoint, in place of {fold}.")
+    path, header = find_checkpoint(options.checkpoint, name, 0) if options.checkpoint else (None, None)
+    plan = make_plan(name, Terms("own", shots), "paper", options.overrides, header or path)
+    check_known(options.overrides, [plan])
+    if path:
+        check_checkpoint(path, header, plan, options)
+    elif plan.stages:
+        raise UserError(
+            f"{plan.title} must be trained first. Give --checkpoint, from `fssbench run`, or use --method dino."
+        )
+    return Model(plan, shots, 1, header.seed if header else 0, path, header)

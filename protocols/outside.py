@@ -1,0 +1,108 @@
+"""Hands episodes to other code, and counts the masks that it returns. Nothing here imports torch."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from protocols.console import in_threads
+from protocols.folds import Fold
+from protocols.images import mask_values, read_binary, write_image
+from protocols.jobs import SCORING_REVISION
+from protocols.recording import provenance, result_path, save_result
+from registry import UserError
+from registry.episodes import Episode, EpisodeList
+from registry.labels import resize_labels
+from registry.metrics import Counts, confusion
+from registry.results import ModelFacts, Result
+from registry.storage import digest, slug
+
+
+def mask_names(fold: Fold, episodes: EpisodeList) -> list[str]:
+    """Where each episode's prediction goes. A name ends in the episode's digest, so no other's mask is taken for it."""
+    folder = f"{slug(fold.protocol.name)}/fold{fold.number}-seed{episodes.seed}"
+    return [
+        f"{folder}/{number:05}-{digest([episodes.data_hash, episode])[:8]}.png"
+        for number, episode in enumerate(episodes.episodes)
+    ]
+
+
+def exported(fold: Fold, episodes: EpisodeList, folder: Path) -> Iterator[dict[str, Any]]:
+    """Writes the supports' masks, and describes each episode. No query's label is written as such."""
+    protocol, split = fold.protocol, fold.protocol.test.split
+
+    def write(support: tuple[str, int]) -> Path:
+        name = f"{slug(support[0])}-{digest([episodes.data_hash, support, protocol.supports])[:8]}.png"
+        return write_image(folder / "supports" / name, split.mask(*support, protocol.supports)).absolute()
+
+    supports = list(dict.fromkeys((name, each.class_id) for each in episodes.episodes for name in each.supports))
+    masks = dict(in_threads(f"Exporting {fold}", supports, write))
+    for episode, mask in zip(episodes.episodes, mask_names(fold, episodes), strict=True):
+        yield {
+            "protocol": protocol.name,
+            "fold": fold.number,
+            "seed": episodes.seed,
+            "class_id": episode.class_id,
+            "class": split.classes[episode.class_id],
+            "query": str(split.files[episode.query][0].absolute()),
+            "supports": [
+                {"image": str(split.files[name][0].absolute()), "mask": str(masks[name, episode.class_id])}
+                for name in episode.supports
+            ],
+            "prediction": mask,
+        }
+
+
+def check_present(fold: Fold, episodes: EpisodeList, masks: Path) -> None:
+    """Refuses a folder that lacks any of the episodes' masks."""
+    if missing := [name for name in mask_names(fold, episodes) if not (masks / name).is_file()]:
+        raise UserError(
+            f"{masks / missing[0]} is missing ({len(missing):,} of {len(episodes.episodes):,} are). Every episode "
+            "needs a mask, even an empty one. Use the protocol, --data, --folds, --seeds and --episodes of the export."
+        )
+
+
+def counted(fold: Fold, episodes: EpisodeList, masks: Path) -> tuple[list[Counts], float]:
+    """The counts of the folder's masks, and the seconds that they took."""
+    side, start = fold.protocol.rules.score_size, time.perf_counter()
+
+    def count(item: tuple[Episode, str]) -> Counts:
+        episode, file = item[0], masks / item[1]
+        truth, found = fold.protocol.test.split.mask(episode.query, episode.class_id), _read_prediction(file)
+        if found.shape not in (truth.shape, (side, side)):
+            raise UserError(
+                f"{file} is {found.shape[1]}×{found.shape[0]}, but its query is {truth.shape[1]}×{truth.shape[0]}. "
+                "Resize the scores to the query, and then threshold them."
+            )
+        if side:
+            truth, found = (resize_labels(each.view(np.uint8), side, side) for each in (truth, found))
+        return Counts(episode.class_id, episode.query, *map(int, confusion(found > 0, truth)))
+
+    items = list(zip(episodes.episodes, mask_names(fold, episodes), strict=True))
+    return [row for _, row in in_threads(f"Scoring {fold}", items, count, unit="mask")], time.perf_counter() - start
+
+
+def recorded(
+    out: Path, name: str, backbone: str, fold: Fold, episodes: EpisodeList, counts: list[Counts], seconds: float
+) -> Result:
+    """The result of an outside model, written unless the same one is there."""
+    identity = digest([SCORING_REVISION, "outside", name, backbone, fold.test_identity, episodes.hash, counts])
+    if not (path := result_path(out, name, fold, episodes, identity)).exists():
+        blank: dict[str, Any] = dict.fromkeys(("code", "recipe", "encoder_weights", "weights_hash"), "")
+        settings = {"backbone": backbone}
+        model = ModelFacts(
+            method=name, title=name, settings=settings, stages={}, changes={}, origin="outside", train_seed=0, **blank
+        )
+        save_result(out, identity, model, fold, episodes, provenance("unknown", "unknown", 1, seconds), counts)
+    return Result.load(path)
+
+
+def _read_prediction(file: Path) -> np.ndarray:
+    if (values := set(mask_values(file)) - {0}) not in ({1}, {255}, set()):
+        raise UserError(
+            f"{file} holds {', '.join(sorted(map(str, values))[:5])}, but a prediction has 0 for the background and "
+            "either 1 or 255 for the target. Threshold it, and save it as PNG."
+        )
+    return read_binary(file, by_index=True)

@@ -1,0 +1,104 @@
+"""Segments your own images and scenes, from one or a few labelled ones."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from protocols.arguments import MANY, add_options, checked, new_parser, parse, several
+from protocols.console import progress
+from protocols.inference import outputs
+from protocols.inference.predictor import OPTIONS, Predictor
+from protocols.inference.supports import Source, Support
+from registry import UserError
+from registry.command import exit_status
+
+__all__ = ["Predictor", "Support", "predict"]
+
+
+def predict(
+    supports: Sequence[Support | tuple[Source, Source]],
+    queries: str | Path | Sequence[str | Path],
+    out: str | Path = "predictions",
+    method: str = "dino",
+    *,
+    unlabelled: str | Path | Sequence[str | Path] = (),
+    **options: Any,
+) -> list[Path]:
+    """Writes each query's mask and overlay into `out`, and returns the masks' files.
+
+    Args:
+        supports: Each a `Support`, or an image and its mask.
+        queries: Image files, or folders of them.
+        out: The folder. Only files that an earlier call wrote are replaced.
+        method: A registered name, or a Python file.
+        unlabelled: Files or folders, for a method that takes unlabelled images.
+        **options: Those of `Predictor`.
+
+    Raises:
+        UserError: If a query cannot be read, once the others are done.
+    """
+    labelled = [each if isinstance(each, Support) else Support(*each) for each in supports]
+    others, folder = outputs.image_paths(several(unlabelled)), Path(out).expanduser()
+    given = [each for support in labelled for each in (support.image, support.mask, support.scribble)]
+    inputs = [*others, *(Path(each).expanduser() for each in given if isinstance(each, str | Path))]
+    plans = outputs.planned(outputs.image_paths(several(queries)), inputs, folder)
+    predictor, written, faults = Predictor(labelled, method, unlabelled=others, **options), [], []
+    with progress("Predicting" * (len(plans) > 1), len(plans), "image") as bar:
+        for query, files in plans.items():
+            try:
+                with predictor.open(query) as raster:
+                    written.append(outputs.write(files, raster, predictor.strips(raster)))
+            except UserError as error:
+                faults.append(str(error))
+            bar.update()
+    if faults:
+        done = f"\nThe other {len(written)} masks are in {folder}." if written else ""
+        raise UserError("\n".join(dict.fromkeys(faults)) + done)
+    return written
+
+
+def _command(arguments: dict[str, Any]) -> None:
+    supports = [Support(image, mask) for image, mask in arguments.pop("support", ())]
+    supports += [Support(image, scribble=strokes) for image, strokes in arguments.pop("scribble", ())]
+    boxes = defaultdict(list)
+    for image, *box in arguments.pop("box", ()):
+        try:
+            boxes[image].append([float(number) for number in box])
+        except ValueError:
+            raise UserError(f"--box {image} {' '.join(box)} needs four numbers after the image. Correct it.") from None
+    supports += [Support(image, boxes=own) for image, own in boxes.items()]
+    written = predict(supports, **checked(arguments))
+    print(f"{len(written):,} {'masks' if written[1:] else 'mask'} in {written[0].parent}, with overlays in overlays/.")
+
+
+def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.predict") -> int:
+    """The command line."""
+    parser = new_parser(program, __doc__)
+    add, again = parser.add_argument, "; give it again for more"
+    add("--support", nargs=2, action="append", metavar=("IMAGE", "MASK"), help=f"a labelled image{again}")
+    add("--box", nargs=5, action="append", metavar=("IMAGE", "LEFT", "TOP", "RIGHT", "BOTTOM"), help=f"a box{again}")
+    add("--scribble", nargs=2, action="append", metavar=("IMAGE", "STROKES"), help=f"strokes on the target{again}")
+    add("--query", dest="queries", required=True, **MANY, metavar="PATH", help="images to segment, or folders of them")
+    add("--out", metavar="FOLDER", help="where the masks and overlays go (default: predictions)")
+    add("--method", metavar="NAME", help="a registered method, or a .py file (default: dino)")
+    add("--unlabelled", **MANY, metavar="PATH", help="more images with the target, for AgMTR")
+    add(
+        "--label",
+        metavar="VALUE",
+        help="the target in masks of several classes: 3, 0,0,127, several joined by +, or any",
+    )
+    add("--tile", metavar="SIDE", help="tile side in pixels, or 0 for whole images (default: by the objects' size)")
+    add("--overlap", metavar="SHARE", help="of neighbouring tiles (default: 0.25)")
+    add("--crops", metavar="N", help="the most tiles to take from a large support (default: 5, or 1 with a checkpoint)")
+    add("--bands", nargs="+", metavar="N", help="the bands to show as red, green and blue, from 1, or one as grey")
+    add("--range", nargs=2, metavar=("BLACK", "WHITE"), help="(default: for over 8 bits, percentiles 2 and 98)")
+    helps = {"checkpoint": "trained weights", "settings": "a method's setting", "precision": "(default: fp32)"}
+    add_options(parser, OPTIONS, **helps, batch_size="tiles in a batch (default: 8 on a CPU, 32 on a GPU)")
+    arguments = parse(parser, argv)
+    return exit_status(lambda: _command(arguments))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,72 @@
+"""Measures parameters, MACs and FLOPs, latency, FPS and memory. It needs no data set and no checkpoint."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from protocols.arguments import MANY, add_options, checked, new_parser, parse, several
+from protocols.options import Options
+from registry import UserError
+from registry.command import exit_status
+from registry.profiles import Profile
+from reports.costs import component_table, cost_tables
+from reports.tables import write_tables
+from reports.terminal import as_text
+
+OPTIONS = ("recipe", "backbone", "settings", "precision", "device", "batch_size", "out")
+
+
+def profile(
+    methods: str | Sequence[str], protocols: str | Sequence[str] = "isaid-1shot", *, repeats: int = 20, **options: Any
+) -> list[Profile]:
+    """Profiles each method as each protocol's recipe builds it, and rewrites the tables of the output folder.
+
+    Args:
+        methods: Registered names, or Python files.
+        protocols: They give K, the input's size and the number of base classes.
+        repeats: Episodes to time.
+        **options: Those of `run` that `OPTIONS` names.
+    """
+    from protocols.experiment import check_known, method_names, protocol_for
+    from protocols.jobs import Model
+    from protocols.plans import make_plan
+
+    given, models = Options.among(OPTIONS, options), []
+    if not 1 <= repeats <= 100_000:
+        raise UserError(f"Cannot use --repeats={repeats}. Give from 1 to 100,000.")
+    for name in several(protocols):
+        protocol = protocol_for(name, given.data, given.settings)
+        recipe, base = given.recipe or protocol.benchmark.recipe, protocol.fold(0).base
+        for method in method_names(several(methods)):
+            plan = make_plan(method, protocol.terms, recipe, given.overrides)
+            models.append((Model(plan, protocol.shots, len(base)), protocol.benchmark.name))
+    check_known(given.overrides, [model.plan for model, _ in models])
+
+    from protocols.costs import new_profile
+
+    given.out.mkdir(parents=True, exist_ok=True)
+    profiles = [new_profile(model, benchmark, given, repeats) for model, benchmark in models]
+    write_tables(given.out)
+    return profiles
+
+
+def _command(arguments: dict[str, Any]) -> None:
+    profiles = profile(**checked(arguments))
+    print("", *map(as_text, [*map(component_table, profiles), *cost_tables(profiles)]), sep="\n\n")
+    print(f"\nTables: {Path(arguments.get('out', 'runs')) / 'tables'}")
+
+
+def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.profile") -> int:
+    """The command line."""
+    parser = new_parser(program, __doc__)
+    parser.add_argument("--method", dest="methods", required=True, **MANY, metavar="NAME", help="names, or .py files")
+    parser.add_argument("--protocol", dest="protocols", **MANY, metavar="NAME", help="(default: isaid-1shot)")
+    parser.add_argument("--repeats", type=int, metavar="N", help="episodes to time (default: 20)")
+    add_options(parser, OPTIONS, precision="(default: fp32)", out="where profiles and tables go (default: runs)")
+    arguments = parse(parser, argv)
+    return exit_status(lambda: _command(arguments))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,55 @@
+"""Scores a folder of masks that other code made for exported episodes, into the same tables as any method."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from protocols.arguments import add_options, checked, new_parser, parse
+from protocols.options import EPISODE_OPTIONS, Options
+from protocols.run import tabulate
+from registry import UserError
+from registry.command import exit_status
+from registry.results import Result
+
+OPTIONS = (*EPISODE_OPTIONS, "backbone", "out")
+
+
+def score(protocol: str | Path, masks: str | Path, name: str, *, show: bool = False, **options: Any) -> list[Result]:
+    """Writes a result for each fold and seed, once every mask has been read, and rewrites the tables.
+
+    Args:
+        protocol: Its name, or a YAML file.
+        masks: The folder in which each episode's `prediction` lies.
+        name: The model's name in tables.
+        show: Whether to print the scores.
+        **options: Those of the export, with `out`, and `backbone` for the tables to group by.
+    """
+    from protocols import outside
+    from protocols.experiment import episode_lists
+
+    given, folder = Options.among(OPTIONS, options), Path(masks)
+    if not name.strip():
+        raise UserError("--name is empty. Give the model's name for the tables.")
+    lists = episode_lists(protocol, given)
+    for fold, episodes in lists:
+        outside.check_present(fold, episodes, folder)
+    counted = [(fold, episodes, *outside.counted(fold, episodes, folder)) for fold, episodes in lists]
+    results = [outside.recorded(given.out, name, given.backbone or "unknown", *each) for each in counted]
+    tabulate(results, given, show=show)
+    return results
+
+
+def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.score") -> int:
+    """The command line."""
+    parser = new_parser(program, __doc__)
+    parser.add_argument("--protocol", required=True, metavar="NAME", help="as in the export")
+    parser.add_argument("--masks", required=True, metavar="FOLDER", help="holds the mask of each episode")
+    parser.add_argument("--name", required=True, help="the model's name in tables")
+    add_options(parser, OPTIONS, settings="a rule, as in the export", backbone="the name by which tables group the row")
+    arguments = parse(parser, argv)
+    return exit_status(lambda: score(**checked(arguments), show=True))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

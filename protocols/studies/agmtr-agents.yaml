@@ -1,0 +1,6 @@
+title: "Figure 11: the number of agents"
+method: agmtr
+headers: [Agents]
+columns: [mean, fb_iou]
+curve: true
+sweep: {agents: [1, 3, 5, 7, 9]}

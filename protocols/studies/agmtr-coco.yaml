@@ -1,0 +1,13 @@
+title: "Table 3: comparison on COCO-20i"
+quotes: 3
+benchmarks: [coco]
+shots: [1, 5]
+headers: [Backbone, Method]
+grouped: true
+columns: [folds, mean]
+rows:
+  - {cells: [ResNet-50, PFENet], method: pfenet, set: {backbone: resnet50s.gluon_in1k}}
+  - {cells: [ResNet-50, BAM], method: bam, set: {backbone: resnet50s.gluon_in1k}}
+  - {cells: [ResNet-101, PFENet], method: pfenet, set: {backbone: resnet101s.gluon_in1k}}
+  - {cells: [DeiT-B/16, FPTrans], method: fptrans, set: {backbone: deit_base_distilled_patch16_384.fb_in1k}}
+  - {cells: [DeiT-B/16, AgMTR], method: agmtr, set: {backbone: deit_base_distilled_patch16_384.fb_in1k}}

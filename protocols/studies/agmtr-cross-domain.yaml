@@ -1,0 +1,9 @@
+title: "Table 13: trained on PASCAL, tested in other domains"
+quotes: 13
+benchmarks: [pascal2fss1000, pascal2xray, pascal2deepglobe]
+shots: [1, 5]
+headers: [Method]
+columns: [benchmarks]
+rows:
+  - {cells: [PFENet], method: pfenet}
+  - {cells: [AgMTR], method: agmtr}

@@ -1,0 +1,7 @@
+title: "Table 9: the graph attention layer"
+quotes: 9
+method: agmtr
+headers: ["#", GAT]
+rows:
+  - {cells: [(a), no], set: {gat: false}}
+  - {cells: [(b), yes]}

@@ -1,0 +1,16 @@
+title: "Table 2: comparison on PASCAL-5i"
+quotes: 2
+benchmarks: [pascal]
+shots: [1, 5]
+headers: [Backbone, Method]
+grouped: true
+columns: [folds, mean]
+rows:
+  - {cells: [ResNet-50, PFENet], method: pfenet, set: {backbone: resnet50s.gluon_in1k}}
+  - {cells: [ResNet-50, BAM], method: bam, set: {backbone: resnet50s.gluon_in1k}}
+  - {cells: [ResNet-101, PFENet], method: pfenet, set: {backbone: resnet101s.gluon_in1k}}
+  - {cells: [ResNet-101, BAM], method: bam, set: {backbone: resnet101s.gluon_in1k}}
+  - {cells: [ViT-B/16, FPTrans], method: fptrans, set: {backbone: vit_base_patch16_384.augreg_in1k}}
+  - {cells: [ViT-B/16, AgMTR], method: agmtr, set: {backbone: vit_base_patch16_384.augreg_in1k}}
+  - {cells: [DeiT-B/16, FPTrans], method: fptrans, set: {backbone: deit_base_distilled_patch16_384.fb_in1k}}
+  - {cells: [DeiT-B/16, AgMTR], method: agmtr, set: {backbone: deit_base_distilled_patch16_384.fb_in1k}}

@@ -1,0 +1,78 @@
+"""The processes that `torchrun` starts for one command. Without it, the team is this process alone.
+
+All of them run the same code. The leader alone takes locks, decides what is left to do, and writes.
+"""
+
+import atexit
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from registry import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Value = TypeVar("Value")
+
+_LAUNCHED = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"} <= os.environ.keys()
+RANK, SIZE, LOCAL_RANK = (
+    (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")) if _LAUNCHED else (0, 1, 0)
+)
+LEADS = RANK == 0
+
+
+def share(items: Sequence[Value]) -> Sequence[Value]:
+    """This process's run of the items. The runs differ in length by at most one, and none is padded."""
+    return items[RANK * len(items) // SIZE : (RANK + 1) * len(items) // SIZE]
+
+
+def gather(value: Value) -> list[Value]:
+    """Every process's value, in rank order."""
+    if SIZE == 1:
+        return [value]
+    values: list[Any] = [None] * SIZE
+    with _connected() as distributed:
+        distributed.all_gather_object(values, value)
+    return values
+
+
+def led(work: Callable[[], Value]) -> Value:
+    """The leader does the work. The others wait for it, and get its outcome."""
+    return gather(work() if LEADS else None)[0]  # type: ignore[return-value]
+
+
+def add_up(tensors: Sequence["Tensor"]) -> None:
+    """Replaces each of these float32 tensors, which share a device, by its sum over the processes."""
+    import torch
+
+    if SIZE > 1 and tensors:
+        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        with _connected() as distributed:
+            distributed.all_reduce(flat)
+        for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.copy_(total.view(tensor.shape))
+
+
+@contextmanager
+def _connected() -> Iterator[Any]:
+    try:
+        yield _distributed()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0][-120:]
+        raise UserError(f"Another of the {SIZE} processes has stopped ({cause}). See its message.") from None
+
+
+@cache
+def _distributed() -> Any:
+    import torch
+    from torch import distributed
+
+    on_gpu = torch.cuda.is_available() and distributed.is_nccl_available()
+    # The others wait for as long as the leader waits for a lock or indexes a data set. A death ends the wait at once.
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=timedelta(days=30))
+    atexit.register(distributed.destroy_process_group)
+    return distributed

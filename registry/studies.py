@@ -1,0 +1,49 @@
+"""The study file: which results fill the rows of a study's table."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from registry.records import Record
+from registry.storage import Stored
+
+ColumnKind = Literal["folds", "mean", "fb_iou", "gain", "benchmarks", "similarity", "parameters", "macs", "fps"]
+COST_COLUMNS = ("parameters", "macs", "fps")
+
+
+class Layout(Record):
+    """How a study is shown.
+
+    Attributes:
+        title: What it is about, for the caption.
+        headers: The titles of the columns that describe a row.
+        columns: What is shown for each benchmark and K.
+        grouped: Whether rows that share their first cell form a group.
+        curve: Whether to draw the scores over the number in each row's last cell.
+        quotes: The number of the table in the AgMTR paper that it reproduces.
+    """
+
+    title: str = ""
+    headers: tuple[str, ...] = ()
+    columns: tuple[ColumnKind, ...] = Field(("folds", "mean", "fb_iou"), min_length=1)
+    grouped: bool = False
+    curve: bool = False
+    quotes: int | None = None
+
+
+class StudyRow(Record):
+    """A row's cells, and the identities of its results and profiles."""
+
+    cells: tuple[str, ...]
+    results: tuple[str, ...]
+    profiles: tuple[str, ...] = ()
+
+
+class StudyRun(Stored):
+    """One run of a study. Runs with the same `key` differ only in their folds and seeds, and fill one table."""
+
+    name: str
+    key: str
+    created: str
+    layout: Layout
+    rows: tuple[StudyRow, ...]

@@ -1,0 +1,54 @@
+"""Reads what runs left in an output folder."""
+
+import gc
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from registry import UserError
+from registry.profiles import Profile
+from registry.results import Result
+from registry.storage import Stored
+from registry.studies import StudyRun
+
+Kind = TypeVar("Kind", bound=Stored)
+
+
+class Folder(NamedTuple):
+    """Every readable file, once for each identity, and a message for each one that is not."""
+
+    path: Path
+    results: list[Result]
+    profiles: list[Profile]
+    studies: list[StudyRun]
+    faults: list[str]
+
+
+def read_folder(path: Path) -> Folder:
+    """Reads `results`, `profiles` and `studies`, with any folders that were copied into them."""
+    faults: list[str] = []
+    results = {
+        (each.identity, each.protocol.fold, each.protocol.seed): each
+        for each in _read(Result, path / "results", faults)
+    }
+    profiles = {each.identity: each for each in _read(Profile, path / "profiles", faults)}
+    if not results and not profiles:
+        nothing = f"{path / 'results'} holds no readable result. Give the --out folder of a finished run."
+        raise UserError(" ".join([nothing, *faults]))
+    return Folder(path, [*results.values()], [*profiles.values()], _read(StudyRun, path / "studies", faults), faults)
+
+
+def _read(kind: type[Kind], folder: Path, faults: list[str]) -> list[Kind]:
+    records, collecting = [], gc.isenabled()
+    gc.disable()  # it would walk the counts of all earlier files again and again, which takes longer than reading them
+    try:
+        for file in sorted(folder.rglob("[!.]*.json")):
+            try:
+                records.append(kind.load(file))
+            except UserError as error:
+                faults.append(str(error))
+            except OSError as error:
+                faults.append(f"{file} cannot be read ({error.strerror}). Restore it, or move it away.")
+    finally:
+        if collecting:
+            gc.enable()
+    return records

@@ -1,0 +1,87 @@
+"""Exported episodes, and masks that other code made for them."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from protocols import cli
+from protocols.export import export
+from protocols.images import read_image, read_labels
+from protocols.score import score
+from registry import UserError
+from tests.layouts import save
+from tests.tools import read_csv
+
+
+@pytest.mark.parametrize("rules", [{}, {"protocol.score_size": 50}], ids=str)
+def test_our_masks_scored_as_an_outside_models_give_the_same_counts(rules, bench, tmp_path):
+    ours = bench.run("agmtr", rules, seeds=[0, 1])
+    assert bench.run("agmtr", rules, seeds=[0, 1], save_masks=tmp_path / "masks") == ours
+    shared = {"data": bench.data, "folds": [0], "seeds": [0, 1], "episodes": 12, "settings": rules, "out": bench.out}
+    theirs = score("isaid-1shot", tmp_path / "masks/agmtr", "../50%_a&b #1", **shared)
+    assert [each.counts for each in theirs] == [each.counts for each in ours]
+    assert score("isaid-1shot", tmp_path / "masks/agmtr", "../50%_a&b #1", **shared) == theirs
+    own, outside = read_csv(next(bench.out.glob("tables/*.csv")))
+    assert (outside["Method"], outside["1-shot Fold-0"]) == ("../50%_a&b #1", own["1-shot Fold-0"])
+    assert "Masks from other code" in outside["Notes"]
+    assert len(bench.results()) == 4
+
+
+@pytest.fixture
+def outside(bench, tmp_path):
+    """Another program, which calls every pixel the target; and the command that scores it."""
+    flags = ["--protocol", "isaid-2shot-bbox", "--data", str(bench.data), "--folds", "1", "--episodes", "6"]
+    assert cli.main(["export", *flags, "--to", str(tmp_path / "export")]) == 0
+    episodes = json.loads((tmp_path / "export/episodes.json").read_text())["episodes"]
+    files = [
+        save(tmp_path / "masks" / each["prediction"], np.ones(read_image(each["query"]).shape[:2], np.uint8))
+        for each in episodes
+    ]
+    return (
+        episodes,
+        files,
+        ["score", *flags, "--masks", str(tmp_path / "masks"), "--name", "all", "--out", str(bench.out)],
+    )
+
+
+def test_an_export_holds_the_episodes_with_their_weak_supports(outside, bench):
+    episodes, _, command = outside
+    job = bench.job("proto", protocol="isaid-2shot", folds=[1], episodes=6)
+    for listed, episode in zip(episodes, job.lists[0].episodes, strict=True):
+        assert listed["query"].endswith(f"{episode.query}.png")
+        expected = job.fold.protocol.test.split.mask(episode.supports[1], episode.class_id, "bbox")
+        assert np.array_equal(read_labels(listed["supports"][1]["mask"], {}), expected)
+    assert cli.main(command) == 0
+    (row,) = read_csv(bench.out / "results.csv")
+    assert (row["origin"], row["episodes_hash"]) == ("outside", job.lists[0].hash)
+
+
+FAULTS = {
+    r"is missing \(1 of 6": lambda file: file.unlink(),
+    "is 72×80, but its query is 80×72": lambda file: Image.new("L", (72, 80)).save(file),
+    "holds 1, 255": lambda file: save(file, np.tile(np.uint8([1, 255]), (72, 40))),
+    "cannot be read": lambda file: file.write_bytes(b""),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_bad_mask_is_an_error(message, outside, bench, capsys):
+    _, files, command = outside
+    FAULTS[message](files[4])
+    assert cli.main(command) == 1
+    assert re.search(f"{files[4].name} {message}", capsys.readouterr().err)
+    assert not bench.results()
+
+
+def test_masks_of_other_episodes_are_not_taken(outside, bench, tmp_path, capsys):
+    data = shutil.copytree(bench.data, tmp_path / "edited")
+    Image.new("RGB", (80, 72)).save(data / "val/images/P0000.png")
+    assert cli.main([*outside[2], "--data", str(data)]) == 1
+    assert "6 of 6 are" in capsys.readouterr().err
+    (tmp_path / "episodes.json").write_text("mine")
+    with pytest.raises(UserError, match="would be lost"):
+        export("isaid-1shot", tmp_path, data=data)

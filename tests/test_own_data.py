@@ -1,0 +1,177 @@
+"""Protocols from a user's YAML file."""
+
+import json
+import shutil
+import unicodedata
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from protocols.protocol import Protocol
+from registry import UserError
+from tests import layouts
+from tests.layouts import SQUARE, lines, photo, save, square
+from tests.tools import REAL, needs_real_data, read_csv
+
+NAMES = ["no", "007", "été"]
+COLOURS = np.array([(0, 0, 0), (128, 0, 0), (0, 128, 0), (9, 9, 200)], np.uint8)
+FOLDERS = "images: mes images\nmasks: masks\n"
+LISTED = "classes: [no, 007, été]\n"
+PAINTED = "classes:\n  no: [128, 0, 0]\n  007: '#008000'\n  été: 9, 9, 200\n"
+
+
+def write_data(root, mask=lambda file, labels: save(file, labels)):
+    for number in range(18):
+        photo(root / f"mes images/site {number % 2}/é{number}.JPG", labels := square(number % 3 + 1))
+        mask(root / f"masks/site {number % 2}/é{number}.png", labels)
+    (root / "masks/._é0.png").write_bytes(b"junk")
+    return root
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_data(tmp_path / "data")
+
+
+def protocol(root, text, suffix="", encoding="utf-8"):
+    (root / "mine.yaml").write_bytes(text.encode(encoding))
+    return Protocol(f"{root / 'mine.yaml'}{suffix}", root.parent, {})
+
+
+FORMS = {
+    "16-bit": (lambda file, labels: save(file, labels.astype(np.uint16)), LISTED),
+    "palette": (lambda file, labels: save(file, labels, COLOURS[[0, 3, 1, 2]]), LISTED),
+    "grey as RGB": (lambda file, labels: save(file, np.dstack([labels] * 3)), "classes: [background, no, 007, été]"),
+    "other values": (lambda file, labels: save(file, labels * 85), "classes: {85: no, 170: 007, 255: été}"),
+    "large values": (
+        lambda file, labels: save(file, labels * np.uint16(999)),
+        "classes: {no: 999, 007: 1998, été: 2997}",
+    ),
+    "colours": (lambda file, labels: save(file, COLOURS[labels]), PAINTED),
+    "painted palette": (
+        lambda file, labels: save(file, (4 - labels) % 4, [*COLOURS[[0, 3, 2, 1]], (1, 2, 3)]),
+        PAINTED,
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_masks_give_the_same_episodes_however_they_are_saved(form, data, tmp_path):
+    save_mask, classes = FORMS[form]
+    plain, other = (
+        protocol(data, FOLDERS + LISTED),
+        protocol(write_data(tmp_path / "other", save_mask), FOLDERS + classes),
+    )
+    assert other.benchmark.classes == {1: "no", 2: "007", 3: "été"}
+    assert other.fold(1).episodes(0, 9) == plain.fold(1).episodes(0, 9)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_file_as_windows_saves_it(encoding, data):
+    text = f"---\n# mine\nimages: .\\mes images\\\nmasks: 'masks'  \n\n{LISTED}".replace("\n", "\r\n")
+    other = protocol(data, text, encoding=encoding)
+    assert (other.test.hash, other.benchmark.classes[3]) == (protocol(data, FOLDERS + LISTED).test.hash, "été")
+
+
+def test_decomposed_accents_pair_with_composed_ones(data):
+    before = protocol(data, FOLDERS).test.hash
+    (data / "masks/site 0/é0.png").rename(data / "masks/site 0" / unicodedata.normalize("NFD", "é0.png"))
+    assert protocol(data, FOLDERS).test.hash == before
+
+
+def test_what_is_not_named_is_derived(data):
+    shutil.copy(data / "mes images/site 0/é0.JPG", data / "mes images/copy.jpg")
+    shutil.copy(data / "masks/site 0/é0.png", data / "masks/copy.png")
+    derived = protocol(data, FOLDERS)
+    assert (derived.name, derived.benchmark.folds) == ("mine-1shot", ((1,), (2,), (3,)))
+    assert derived.benchmark.classes == {1: "class 1", 2: "class 2", 3: "class 3"}
+    assert len(derived.test.areas | derived.train.areas) == len(derived.test.areas) + len(derived.train.areas) == 19
+    assert [len({derived.test.images[name] for name in derived.fold(n).test_sampler.queries}) for n in range(3)] == [
+        3
+    ] * 3
+    assert {*derived.test.images.values()}.isdisjoint(derived.train.images.values())
+    assert protocol(data, FOLDERS + "split_seed: 1").test.hash != derived.test.hash
+
+
+def test_white_is_the_class_of_binary_masks_beside_their_images(tmp_path):
+    for number in range(2):
+        photo(tmp_path / f"{number}.png", square(1))
+        save(tmp_path / f"{number}_mask.png", square(255))
+    own = protocol(tmp_path, "images: .\nmasks: .\nmask_suffix: _mask\ntest_share: 1")
+    assert own.test.areas == {"0": {1: 2500}, "1": {1: 2500}}
+
+
+def test_named_splits_folds_and_rules(data):
+    lines(data / "test.txt", ["site 0/é0.JPG", "", "site 1/é3", "site 0/é6"])
+    sections = "train: {images: mes images/site 1, masks: masks/site 1}\ntest: {names: test.txt}\n"
+    own = protocol(data, f"{FOLDERS}{LISTED}{sections}folds: [[no]]\nrules: {{min_area: 9}}\nshots: 2", "-bbox")
+    assert (own.name, own.rules.min_area, own.fold(0).base, len(own.test.areas)) == ("mine-2shot-bbox", 9, (2, 3), 3)
+    with pytest.raises(UserError, match=r"Training would see a test image.*é3"):
+        _ = own.fold(0).train_sampler
+
+
+def test_coco_json_trains_bam_and_an_edit_starts_a_new_table(bench, data):
+    files = [f"C:\\photos\\é{number}.jpg" for number in range(18)]
+    shapes = [(number, 10 * (number % 3) + 5, SQUARE) for number in range(18)]
+    content = layouts.instances(files, shapes, {0: "unused", 25: "été", 5: "no", 15: "=1+1"})
+    lines(data / "labels.json", [json.dumps(content)])
+    for folds in ("3", "[[no], [été]]"):
+        file = lines(data / "mine.yaml", ["images: mes images", "annotations: labels.json", f"folds: {folds}"])
+        (result,) = bench.run("bam", protocol=file)
+        assert (result.protocol.classes, result.model.train_images) == ({1: "no"}, 9)
+    assert len(list(bench.out.glob("tables/mine*.csv"))) == 2
+    assert "a user's protocol" in read_csv(bench.out / "tables/mine.csv")[0]["Measured"]
+
+
+def test_a_list_can_take_a_benchmarks_classes_and_recipes(published, tmp_path):
+    official = Protocol("pascal-1shot", published, {})
+    lines(tmp_path / "val.txt", [f"{image} {mask}" for image, mask in official.test.split.files.values()])
+    own = protocol(tmp_path, "like: pascal\ntest: {list: val.txt}")
+    assert (own.test.hash, own.terms, own.fold(2).tested) == (official.test.hash, official.terms, (11, 12, 13, 14, 15))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (f"{FOLDERS}masks: other", "line 3: 'masks' is given twice"),
+        (f"{FOLDERS}train:\n\timages: a", "line 4.*indent with spaces"),
+        ('images: "C:\\data"', "line 1.*single quotes"),
+        ("images:a", "no 'key: value' lines"),
+        (f"{FOLDERS}clases: [a]", "Did you mean 'classes'"),
+        (f"{FOLDERS}test: {{image: a}}", "Unknown setting 'image' in test"),
+        ("masks: masks", "'images' is missing"),
+        ("images: gone\nmasks: masks", "'images' names .*gone, which is not there"),
+        ("images: masks\nmasks: masks", "holds no images apart from masks"),
+        ("images: mes images\nmasks: masks/site 0", "No mask is named like an image"),
+        (f"{FOLDERS}annotations: mine.yaml", "Only one of"),
+        (f"{FOLDERS}classes: [a, b]", r"é\d+\.png holds the label 3"),
+        (f"{FOLDERS}classes: [a, b, a]", "name 'a' twice"),
+        (f"{FOLDERS}classes: {{a: 1, b: 1}}", "two meanings"),
+        (f"{FOLDERS}classes:\n  a: #ff0000", "'#rrggbb' in quotes"),
+        (f"{FOLDERS}{PAINTED}", r"has the colour \(1, 1, 1\)"),
+        (f"{FOLDERS}{LISTED}folds: [[ete]]", "Unknown class 'ete'"),
+        (f"{FOLDERS}{LISTED}folds: [[no], [no]]", "in two folds"),
+        (f"{FOLDERS}folds: 4", "only 3 classes"),
+        (f"{FOLDERS}test_share: 0,5", "test_share=0,5"),
+        (f"{FOLDERS}rules: {{min_aera: 1}}", "Did you mean 'rules.min_area'"),
+    ],
+)
+def test_faults_are_named(text, message, data):
+    with pytest.raises(UserError, match=message):
+        _ = protocol(data, text).test
+
+
+def test_a_legacy_encoding_and_lossy_masks_are_refused(data):
+    with pytest.raises(UserError, match=r"mine\.yaml is not UTF-8"):
+        protocol(data, FOLDERS + LISTED, encoding="cp1252")
+    Image.fromarray(square(255)).save(data / "masks/site 0/é0.png", "JPEG")
+    with pytest.raises(UserError, match=r"é0\.png has so many shades"):
+        protocol(data, FOLDERS)
+
+
+@needs_real_data
+def test_nwpu_from_its_description_alone(tmp_path):
+    own = protocol(tmp_path, f"root: {REAL / 'nwpu'}\nimages: positive image set\nannotations: annotations.json")
+    assert (len(own.test.areas) + len(own.train.areas), own.benchmark.classes[3]) == (116, "storage_tank")
+    assert [len(own.fold(number).test_sampler.classes) for number in range(3)] == [4, 3, 3]

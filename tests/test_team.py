@@ -1,0 +1,105 @@
+"""Several processes: a team under torchrun, and commands that share an output folder."""
+
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+from protocols import checkpoints, execute
+from registry.results import Result
+from tests.tools import ROOT
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
+TORCHRUN += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+EXAMPLE = str(ROOT / "examples" / "nearest.py")
+
+
+@pytest.fixture(autouse=True)
+def on_loopback(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+
+
+def torchrun(*arguments):
+    process = subprocess.run([*TORCHRUN, *arguments, "--device", "cpu"], capture_output=True, text=True, timeout=300)
+    assert process.returncode == 0, process.stderr[-3000:]
+    return process
+
+
+def test_two_processes_take_the_global_batchs_step_and_count_each_episode_once(bench):
+    training = {
+        "train.optimiser": "sgd",
+        "train.lr": 1.0,
+        "train.precision": "fp32",
+        "train.batch": 4,
+        "train.micro_batch": 2,
+    }
+    flags = [f"{key}={value}" for key, value in training.items()]
+    printed = torchrun("-m", "protocols.run", *bench.argv(EXAMPLE, *flags, "--episodes", 37, "--batch-size", 2))
+    together, (file,) = Result.load(*bench.results()), bench.checkpoints()
+    assert printed.stdout.count("Every score") == printed.stderr.count("Saved") == 1
+    assert together.provenance.device.endswith("2 processes")
+
+    alone = {"episodes": 37, "out": bench.out / "alone", "device": "cpu"}
+    assert (
+        bench.run(EXAMPLE, {"train.steps": ..., "train.batch": ...}, checkpoint=str(file), **alone)[0].counts
+        == together.counts
+    )
+    bench.run(EXAMPLE, training, **alone)
+    ours, theirs = (checkpoints.read_tensors(each)["channels"] for each in (file, *alone["out"].rglob("*.safetensors")))
+    torch.testing.assert_close(ours, theirs)
+    assert ours.std() > 1e-3
+
+
+def test_a_stopped_team_resumes_to_the_same_weights(bench, tmp_path):
+    """Only the second process gets the signal. The network has dropout and batch statistics."""
+    (script := tmp_path / "stopping.py").write_text(f"""
+import os, sys, protocols.run, protocols.train as train
+learn = train.Trainer.learn
+def stopping(trainer, *batch):
+    if trainer.shared and trainer.step == 2 and os.environ["RANK"] == "1":
+        os.kill(os.getpid(), {signal.SIGTERM})
+    return learn(trainer, *batch)
+train.Trainer.learn = stopping
+assert protocols.run.main([*sys.argv[1:], "--out", {str(bench.out)!r}]) == 130
+print(len(list(__import__("pathlib").Path({str(bench.out)!r}).rglob("resume.*"))) if os.environ["RANK"] == "0" else "")
+train.Trainer.learn = learn
+assert protocols.run.main([*sys.argv[1:], "--out", {str(bench.out)!r}]) == 0
+assert protocols.run.main([*sys.argv[1:], "--out", {str(bench.out / "whole")!r}]) == 0
+""")
+    printed = torchrun(str(script), *bench.argv("protoformer", "train.steps=6", "train.batch=4"))
+    (resumed,), (whole,) = bench.checkpoints(), bench.out.glob("whole/**/weights.safetensors")
+    assert "3/6 [00:00<?" in printed.stderr
+    assert resumed.read_bytes() == whole.read_bytes()
+
+
+def test_a_job_that_is_taken_is_put_off_and_then_taken_over(bench, monkeypatch):
+    (slot,) = bench.job("baseline").slots()
+    slot.folder.mkdir(parents=True)
+    holding = "import filelock, sys; (lock := filelock.FileLock(sys.argv[1])).acquire(); print(flush=True); input()"
+    other = subprocess.Popen([sys.executable, "-c", holding, slot.folder / ".lock"], stdin=-1, stdout=-1)
+    other.stdout.readline()
+    order, score = [], execute.score_job
+
+    def scoring(job, *arguments, **options):
+        order.append(job.fold.number)
+        if order == [1]:
+            threading.Timer(0.2, other.kill).start()
+        score(job, *arguments, **options)
+
+    monkeypatch.setattr(execute, "score_job", scoring)
+    assert [result.protocol.fold for result in bench.run("baseline", folds=[0, 1])] == [0, 1]
+    other.communicate()
+    assert order == [1, 0]
+
+
+def test_a_full_disk_leaves_no_result_and_no_scrap(bench, monkeypatch, capsys):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    bench.run("proto")
+    monkeypatch.setattr("os.fsync", full)
+    assert "No space left" in bench.refusal(capsys, "proto", "--seeds", 1)
+    assert not list(bench.out.rglob("*.partial"))
