@@ -17,7 +17,7 @@ from methods.layers.upsampler import Upsampler
 from methods.layers.vit import DEIT_B, ViT, ViTSettings
 from registry import IGNORE, METHODS, UserError
 from registry.frame import Frame
-from registry.method import Episodes, Features, Imported, Method, Prediction, Target
+from registry.method import Episodes, Features, Imported, Method, Prediction, Target, sent
 from registry.network import Task
 from registry.recipes import Recipe
 
@@ -152,7 +152,7 @@ class FPTrans(Method):
         generators = episodes.generators()
         entries = [torch.randperm(len(self.pool), generator=each)[: self.vectors] for each in generators]
         firsts = [torch.rand(2, self.task.shots, generator=each) for each in generators]
-        return torch.stack(entries).to(self.pool.device), torch.stack(firsts).to(self.pool.device)
+        return sent(torch.stack(entries), self.pool.device), sent(torch.stack(firsts), self.pool.device)
 
     def segment(self, episodes: Episodes) -> Prediction:
         supports, side = episodes.supports, 2 * self.encoder.grid

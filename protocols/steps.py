@@ -11,13 +11,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from protocols.cache import FeatureCache
 from protocols.loading import Cast, Loaded, Use, chunks
-from registry.method import Episodes, Features, Method
+from registry.method import Episodes, Features, Method, sent
 
 
 def to_device(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
     """The arrays as one tensor, sent without waiting for the device."""
-    stacked = _stack([torch.from_numpy(np.require(array, requirements=["C", "W"])) for array in arrays])
-    return (stacked.pin_memory() if device.type == "cuda" else stacked).to(device, non_blocking=True)
+    return sent(_stack([torch.from_numpy(np.require(array, requirements=["C", "W"])) for array in arrays]), device)
 
 
 def to_images(pixels: Sequence[np.ndarray], device: torch.device) -> Tensor:

@@ -22,6 +22,11 @@ Features = dict[str, Tensor]
 """Named tensors with a row for each image. Where rows differ in length, the harness pads them with zeros."""
 
 
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """A CPU tensor on the device. Unlike a plain `to`, this does not wait for a GPU to finish its work."""
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=device.type == "cuda")
+
+
 @dataclass(frozen=True)
 class Unlabelled:
     """The unlabelled images that a method wants with each episode.

@@ -11,7 +11,7 @@ from protocols.train import Trainer
 from registry import METHODS, UserError
 from registry.method import Target
 from registry.metrics import score
-from tests.tools import DEVICE, OURS, build, episodes_of, random_batch, small, without_dropout
+from tests.tools import DEVICE, OURS, build, episodes_of, random_batch, read_csv, small, without_dropout
 
 TRAINED = [name for name in OURS if METHODS.get(name).recipes("isaid", 1)]
 ZERO_BY_DESIGN = {"apm": "groups.0.predict"}  # a softmax over the one cell of a 1×1 window
@@ -160,3 +160,34 @@ def test_loading_is_strict(tmp_path):
     method = build("baseline")
     with pytest.raises(UserError, match=r"lacks upsampler\.layers\.6\.bias \(and 1 more\)"):
         checkpoints.load_strictly(method, dict(list(method.state_dict().items())[:-1]) | {"x": torch.ones(1)}, tmp_path)
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+@pytest.mark.parametrize("name", OURS)
+def test_a_gpu_is_never_waited_for_between_episodes_and_counts_as_a_cpu_does(name, bench, monkeypatch):
+    job, method = bench.job(name, protocol="isaid-2shot", episodes=30), build(name, 2)
+
+    def miou(device):
+        batches = evaluate(method, job.fold, job.lists[0].episodes, Hardware(device, 4, 2, 2**30))
+        return score([outcome.counts for batch in batches for outcome in batch.values()]).miou
+
+    on_cpu, wait = miou(torch.device("cpu")), Hardware.synchronise
+    method.to(DEVICE)
+    monkeypatch.setattr(Hardware, "synchronise", lambda self: (torch.cuda.set_sync_debug_mode(0), wait(self)))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert miou(DEVICE) == pytest.approx(on_cpu, abs=0.05)
+    finally:
+        torch.cuda.set_sync_debug_mode(0)
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+@pytest.mark.parametrize("name", OURS)
+def test_scaled_fp16_trains_as_fp32_does(name, bench):
+    for precision in ("fp32", "fp16"):
+        bench.run(name, {"train.precision": precision, "train.steps": 12}, out=bench.out / precision)
+    full, half = (
+        [float(row["loss"]) for file in sorted((bench.out / each).rglob("loss.csv")) for row in read_csv(file)]
+        for each in ("fp32", "fp16")
+    )
+    assert sum(half) == pytest.approx(sum(full), rel=0.2)

@@ -45,7 +45,8 @@ class Aggregation(nn.Module):
     def _through_guides(self, matches: Tensor, cells: Tensor, keys: Tensor, area: Tensor) -> Tensor:
         # The paper averages the area over the batch. In evaluation that would make a score depend on its batch.
         counts = ((area.mean().expand_as(area) if self.training else area) / 4).long().clamp(1, cells.shape[1])
-        best = matches.argsort(dim=1, descending=True, stable=True)[:, : int(counts.max())]
+        most = int(counts.max()) if counts.is_cpu else max(1, cells.shape[1] // 4)  # asking a GPU would stall it
+        best = matches.argsort(dim=1, descending=True, stable=True)[:, :most]
         logits = self.query(cells.take_along_dim(best[..., None], dim=1)) @ keys.mT
         spare = torch.arange(best.shape[1], device=best.device) >= counts[:, None]
         return logits.masked_fill(spare[..., None], -torch.inf).amax(dim=1)

@@ -1,23 +1,33 @@
-"""A linear layer that takes the faster route on a CPU."""
+"""Matrix products that take the faster route on a CPU."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 
-class Linear(nn.Linear):
-    """`nn.Linear`, computed as a channels-last 1×1 convolution for large float32 inputs on a CPU.
+def pointwise_dilation(input: Tensor) -> int:
+    """A dilation means nothing to a 1×1 kernel. But with one thread, as under torchrun, torch uses oneDNN only then."""
+    return 2 if input.is_cpu and torch.get_num_threads() == 1 else 1
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`functional.linear`, computed as a channels-last 1×1 convolution for large float32 inputs on a CPU.
 
     That moves the product from MKL to oneDNN, which is about twice as fast on AMD processors.
     """
+    rows = input.numel() // input.shape[-1]
+    if not input.is_cpu or rows < 32 or torch.is_autocast_enabled("cpu"):
+        return functional.linear(input, weight, bias)
+    image = input.reshape(1, rows, 1, -1).permute(0, 3, 1, 2)
+    output = functional.conv2d(image, weight[:, :, None, None], bias, dilation=pointwise_dilation(input))
+    return output.permute(0, 2, 3, 1).reshape(*input.shape[:-1], -1)
+
+
+class Linear(nn.Linear):
+    """`nn.Linear` by way of `linear`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        rows = input.numel() // self.in_features
-        if not input.is_cpu or rows < 128 or torch.is_autocast_enabled("cpu"):
-            return super().forward(input)
-        image = input.reshape(1, rows, 1, self.in_features).permute(0, 3, 1, 2)
-        output = functional.conv2d(image, self.weight[:, :, None, None], self.bias)
-        return output.permute(0, 2, 3, 1).reshape(*input.shape[:-1], self.out_features)
+        return linear(input, self.weight, self.bias)
 
 
 def zeroed(layer: nn.Module) -> nn.Module:

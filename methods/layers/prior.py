@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from methods.layers.linear import linear
 from methods.layers.matching import masked_mean, resize
 
 
@@ -23,8 +24,10 @@ def target_cells(high: Tensor, mask: Tensor) -> Tensor:
     """The `(N, m, C)` cells of `(N, C, h, w)` high-level maps, times the soft mask, where m is the most in any target.
 
     The cells that are left out are zero. They cannot win in `prior_mask`, as features after a ReLU are never negative.
+    A GPU keeps them all, as asking it for m would stall it for longer than they take.
     """
-    weights, places = mask.flatten(1).topk(int(mask.count_nonzero(dim=(1, 2, 3)).max()))
+    kept = int(mask.count_nonzero(dim=(1, 2, 3)).max()) if mask.is_cpu else mask[0].numel()
+    weights, places = mask.flatten(1).topk(kept)
     rows = torch.arange(len(high), device=high.device)[:, None]
     return high.flatten(2).mT[rows, places] * weights[..., None]
 
@@ -41,8 +44,16 @@ def prior_mask(query: Tensor, supports: Tensor) -> Tensor:
         `(B, K, h, w)` float32. It is computed in float32 too, since the scaling magnifies any rounding.
     """
     with torch.autocast(query.device.type, enabled=False):
-        cells, targets = query.flatten(1, 2).float(), supports.flatten(1, 2).float()
-        lengths = targets.norm(dim=-1)[:, :, None] * cells.norm(dim=-1)[:, None]
-        best = (targets @ cells.mT / (lengths + 1e-7)).unflatten(1, supports.shape[1:3]).amax(dim=2)
+        pairs = zip(query.flatten(1, 2), supports, strict=True)
+        best = torch.stack([_best_cosines(cells.float(), shots.float()) for cells, shots in pairs])
         low, high = best.aminmax(dim=-1, keepdim=True)
         return ((best - low) / (high - low + 1e-7)).unflatten(-1, query.shape[1:3])
+
+
+def _best_cosines(cells: Tensor, shots: Tensor) -> Tensor:
+    """`(K, n)` from `(n, C)` and `(K, m, C)`. Shots take turns, as one's products need 170 MB at 641 pixels."""
+    lengths, best = cells.norm(dim=-1, keepdim=True), []
+    for targets, sizes in zip(shots, shots.norm(dim=-1), strict=True):
+        used = slice(max(1, int((sizes > 0).cumsum(0).argmax()) + 1) if sizes.is_cpu else None)  # the rest is padding
+        best.append((linear(cells, targets[used]) / (lengths * sizes[used] + 1e-7)).amax(dim=1))
+    return torch.stack(best)

@@ -1,10 +1,14 @@
 """The PSPNet that BAM and APM train on a fold's base classes. It is trained once for both."""
 
+from math import isqrt
+
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from methods.layers.cnn import CNN
-from methods.layers.convs import classifier, concatenate, conv_relu
+from methods.layers.convs import classifier, conv_relu
+from methods.layers.linear import linear
 from methods.layers.matching import resize
 from registry import IGNORE
 from registry.network import NetworkSettings, Segmenter, Task
@@ -43,7 +47,22 @@ class PyramidHead(nn.Module):
         self.classifier = classifier(2 * inputs, 512, base_classes + 1, norm=True)
 
     def forward(self, high: Tensor) -> Tensor:
-        return self.classifier(concatenate(high, *(resize(level(high), high.shape[-2:]) for level in self.pyramid)))
+        # The classifier's first convolution reads F4 and the four levels, enlarged. Those have only 50 cells between
+        # them, so it is applied to the cells, and each product is spread as the enlarging would have spread its cell.
+        first, *rest = self.classifier
+        own, *others = first.get_parameter("weight").split([high.shape[1], *[high.shape[1] // 4] * 4], dim=1)
+        products, spreads = [], []
+        for level, weight in zip(self.pyramid, others, strict=True):
+            pooled = level(high).flatten(2).mT
+            products.append(
+                linear(pooled, weight.permute(2, 3, 0, 1).flatten(0, 2)).unflatten(2, (9, -1)).flatten(1, 2)
+            )
+            cells = torch.eye(pooled.shape[1], device=high.device, dtype=weight.dtype).unflatten(
+                1, (1, isqrt(pooled.shape[1]), -1)
+            )
+            spreads.append(functional.unfold(resize(cells, high.shape[-2:]), 3, padding=1).flatten(0, 1))
+        context = (torch.cat(spreads).T @ torch.cat(products, dim=1)).mT.unflatten(2, high.shape[-2:])
+        return nn.Sequential(*rest)(functional.conv2d(high, own, padding=1) + context)
 
 
 class PSPNet(Segmenter):
