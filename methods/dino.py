@@ -90,10 +90,10 @@ class PlacelessViT(ViT):
 
     @torch.no_grad()
     def load_pretrained(self) -> None:
-        """Also finds `positions`: over an image of noise, features vary mostly with their place."""
+        """Also finds `positions`: over a grey image with faint noise, features vary mostly with their place."""
         super().load_pretrained()
         noise = torch.rand(1, 3, self.size, self.size, generator=torch.Generator().manual_seed(0))
-        cells = self.tapped(noise.to(self.positions.device))[0]
+        cells = self.tapped(0.5 + 0.1 * (noise.to(self.positions.device) - 0.5))[0]
         directions = torch.linalg.svd(cells - cells.mean(dim=1, keepdim=True), full_matrices=False).Vh
         self.positions.copy_(directions[:, : self.positions.shape[1]])
 
