@@ -13,7 +13,7 @@ from registry.method import Target
 from registry.metrics import score
 from tests.tools import DEVICE, OURS, build, episodes_of, random_batch, read_csv, small, without_dropout
 
-TRAINED = [name for name in OURS if METHODS.get(name).recipes("isaid", 1)]
+TRAINED = [name for name in OURS if any(each.stages for each in METHODS.get(name).recipes("isaid", 1).values())]
 ZERO_BY_DESIGN = {"apm": "groups.0.predict"}  # a softmax over the one cell of a 1×1 window
 
 
