@@ -35,6 +35,7 @@ CLUSTER_ROUNDS = 3
 LEAST_CLAIM = 0.05  # bounds what a cell loses when no prototype picks it
 UNSEEN_BACKGROUND = 0.35  # stands in for the background's cosine when no support shows any
 PRESENT = 0.03  # the evidence under which the query's best cells are doubted
+ALIKE = 0.63  # nine in ten supports have a lower likeness between their target and their background
 
 
 class DinoSettings(ViTSettings):
@@ -53,6 +54,8 @@ class DinoSettings(ViTSettings):
         self_target: The weight of a cell's likeness to the query's most convincing cells.
         self_background: The weight of its likeness to the least convincing ones.
         doubt: How fast all scores fall as the evidence of the most convincing cells sinks under `PRESENT`.
+        caution: How fast the threshold rises as that likeness passes `ALIKE`. In a uniform scene, all cells resemble
+            the target.
         threshold: The score over which a cell is target. Raise it for fewer false positives.
     """
 
@@ -67,6 +70,7 @@ class DinoSettings(ViTSettings):
     self_target: NonNegativeFloat = 0.45
     self_background: NonNegativeFloat = 0.17
     doubt: NonNegativeFloat = 1.5
+    caution: NonNegativeFloat = 0.5
     threshold: float = 0.13
 
 
@@ -198,7 +202,9 @@ class Dino(Method):
     def segment(self, episodes: Episodes) -> Prediction:
         cells, affinity = episodes.query["cells"].float(), episodes.query["affinity"].float()
         with torch.autocast(cells.device.type, enabled=False):
-            margin = self.refine(self.evidence(cells, episodes.supports), cells, affinity)
+            margin = self.refine(self.evidence(cells, episodes.supports), cells, affinity) - self.wariness(
+                episodes.supports
+            )
         scores = TEMPERATURE * torch.stack([torch.zeros_like(margin), margin], dim=1)
         return Prediction(scores.unflatten(-1, (self.encoder.grid, -1)))
 
@@ -211,6 +217,11 @@ class Dino(Method):
         rival = torch.where(seen, soft_nearest(background, shares[:, 0]), UNSEEN_BACKGROUND)
         backward = (claims(target, shares[:, 1]) + LEAST_CLAIM).log()
         return soft_nearest(target, shares[:, 1]) - rival + self.settings.backward * backward
+
+    def wariness(self, supports: Features) -> Tensor:
+        """`(B, 1)`: what is added to the threshold, from the mean cosine between target and background prototypes."""
+        background, target = (supports["prototypes"] * supports["shares"][..., None]).sum(dim=3).unbind(dim=2)
+        return self.settings.caution * ((background * target).sum(dim=2).mean(dim=1, keepdim=True) - ALIKE).relu()
 
     def refine(self, evidence: Tensor, cells: Tensor, affinity: Tensor) -> Tensor:
         """`(B, n)` margins from `(B, n)` evidence, and the query's `(B, n, 2C)` cells and `(B, n, n)` affinity."""
