@@ -105,9 +105,10 @@ class Steps:
 
 
 def _stack(tensors: list[Tensor]) -> Tensor:
-    if all(tensor.shape == tensors[0].shape for tensor in tensors):
-        return torch.stack(tensors)
-    return pad_sequence(tensors, batch_first=True)
+    with torch.autocast("cpu", enabled=False):  # it would refuse float16 features
+        if all(tensor.shape == tensors[0].shape for tensor in tensors):
+            return torch.stack(tensors)
+        return pad_sequence(tensors, batch_first=True)
 
 
 def _collate(rows: Sequence[Features]) -> Features:

@@ -156,6 +156,14 @@ def test_training_in_each_precision(name, precision, bench):
     assert all(tensor.isfinite().all() for tensor in checkpoints.read_tensors(bench.checkpoints()[-1]).values())
 
 
+@pytest.mark.parametrize("name", OURS)
+def test_scoring_in_bf16_stays_near_float32(name, bench):
+    job, method = bench.job(name, episodes=20), build(name).to(DEVICE)
+    batches = (evaluate(method, job.fold, job.lists[0].episodes, Hardware(DEVICE), each) for each in ("fp32", "bf16"))
+    full, half = (score([outcome.counts for batch in each for outcome in batch.values()]) for each in batches)
+    assert half.fb_iou == pytest.approx(full.fb_iou, abs=3)
+
+
 def test_loading_is_strict(tmp_path):
     method = build("baseline")
     with pytest.raises(UserError, match=r"lacks upsampler\.layers\.6\.bias \(and 1 more\)"):
