@@ -5,10 +5,12 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveInt
 
+from protocols.masks import Colours
 from protocols.splits import Index, Split
 from registry import IGNORE
 from registry.records import Record
@@ -72,6 +74,7 @@ class Benchmark(ABC):
     Attributes:
         title: Its name in captions.
         classes: The name of each class id.
+        colours: The id of each colour in its masks.
         folds: The ids that each fold tests. It trains on the others.
         rules: Its defaults; in what `under` returns, the rules in force.
         known: What its data should count.
@@ -87,6 +90,7 @@ class Benchmark(ABC):
 
     title: str
     classes: Mapping[int, str]
+    colours: Colours = MappingProxyType({(0, 0, 0): 0})
     folds: Folds
     rules: Rules = Rules()
     known: Known = Known()

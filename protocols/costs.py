@@ -14,7 +14,7 @@ from protocols.console import progress
 from protocols.counting import OTHER, PeakMemory, macs_by_component
 from protocols.hardware import Hardware
 from protocols.jobs import Model
-from protocols.options import Options
+from protocols.options import REPEATS, Options
 from protocols.predictions import margins
 from protocols.prompted import Prompted
 from protocols.recording import now, versions
@@ -23,8 +23,8 @@ from registry.method import Method
 from registry.profiles import Cost, Profile
 from registry.storage import digest, slug
 
-REPEATS = 20
 WARM_UPS = 2
+Supports = list[tuple[np.ndarray, np.ndarray]]
 
 
 def kept_profile(model: Model, benchmark: str, options: Options) -> Profile:
@@ -43,24 +43,25 @@ def new_profile(model: Model, benchmark: str, options: Options, repeats: int) ->
         supports, rest = images[: model.shots], [pixels for pixels, _ in images[model.shots :]]
         unlabelled, queries = rest[:others], rest[others:]
 
-        def prompt() -> Prompted:
+        def prompt(supports: Supports = supports) -> Prompted:
             return Prompted(method, supports, unlabelled, hardware, options.precision)
 
-        def episode() -> None:
-            prompted = prompt()
+        def episode(supports: Supports = supports) -> None:
+            prompted = prompt(supports)
             (margins(prompted.scores(prompted.encoded(queries[:1])), method.frame, (size, size)) > 0).cpu()
 
+        with PeakMemory() as memory:  # first, so that it sees what the method keeps from its first call
+            episode()
         latencies = _timed(episode, repeats, hardware, f"Timing {plan.title}")
         inspecting = _timed(lambda: list(map(method.inspect_unlabelled, unlabelled)), min(5, repeats), hardware)
-        macs = macs_by_component(method, episode)
-        with PeakMemory() as memory:
-            episode()
+        macs = macs_by_component(method, lambda: episode([(pixels, np.ones_like(mask)) for pixels, mask in supports]))
         encoded = (prompted := prompt()).encoded(queries)
         batches = _timed(lambda: prompted.scores(encoded), -(-repeats // 8), hardware, warm_ups=1)
     profile = Profile(
         identity=path.stem.rpartition("-")[2],
         method=plan.method,
         title=plan.title,
+        code=plan.code,
         settings=plan.settings,
         changes={key: value for key, value in plan.changes.items() if not key.startswith("train.")},
         benchmark=benchmark,

@@ -13,6 +13,9 @@ from registry.command import exit_status
 from registry.storage import write_text
 
 FORMAT = 1
+MASKS = (
+    "A support's: 0 background, 1 target, 255 void. A prediction: the query's size, with 0, and 1 or 255 for target."
+)
 
 
 def export(protocol: str | Path, to: str | Path, **options: Any) -> Path:
@@ -30,7 +33,8 @@ def export(protocol: str | Path, to: str | Path, **options: Any) -> Path:
     if file.exists() and not file.read_bytes().startswith(b'{\n "fssbench_export"'):
         raise UserError(f"{file} is not from an earlier export, and would be lost. Give another folder as --to.")
     episodes = [each for fold, listed in lists for each in exported(fold, listed, file.parent)]
-    write_text(file, json.dumps({"fssbench_export": FORMAT, "episodes": episodes}, indent=1) + "\n")
+    header = {"fssbench_export": FORMAT, "masks": MASKS, "score_size": lists[0][0].protocol.rules.score_size}
+    write_text(file, json.dumps(header | {"episodes": episodes}, indent=1) + "\n")
     return file
 
 

@@ -82,8 +82,8 @@ class Fold:
         train, test = self.protocol.train, self.protocol.test
         if self.protocol.validate:
             return [name for name, areas in train.areas.items() if areas.keys().isdisjoint(self.held_out)]
-        tested = {test.images[name]: name for name in self.test_pools.queries}
-        for name, image in train.images.items():
+        tested = {test.pixels[name]: name for name in self.test_pools.queries}
+        for name, image in train.pixels.items():
             if image in tested:
                 raise UserError(
                     f"Training would see a test image: {train.split.files[name][0]} is the same as "

@@ -11,6 +11,8 @@ from registry.errors import UserError, unknown
 from registry.records import Record
 
 MAX_EPISODES = 1_000_000
+REPEATS = 20
+"""Episodes that a profile times."""
 EPISODE_OPTIONS = ("data", "folds", "seeds", "episodes", "settings")
 """Those that decide a protocol's test episodes."""
 

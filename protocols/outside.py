@@ -9,8 +9,9 @@ import numpy as np
 
 from protocols.console import in_threads
 from protocols.folds import Fold
-from protocols.images import mask_values, read_binary, write_image
+from protocols.images import write_image
 from protocols.jobs import SCORING_REVISION
+from protocols.masks import codes_of, decode
 from protocols.recording import provenance, result_path, save_result
 from registry import UserError
 from registry.episodes import Episode, EpisodeList
@@ -100,9 +101,12 @@ def recorded(
 
 
 def _read_prediction(file: Path) -> np.ndarray:
-    if (values := set(mask_values(file)) - {0}) not in ({1}, {255}, set()):
+    mask = decode(file)
+    codes, present = codes_of(mask.shown)
+    values = present.keys() - {0}
+    if len(values) > 1 or (mask.palette is None and not values <= {1, 255}):
         raise UserError(
             f"{file} holds {', '.join(sorted(map(str, values))[:5])}, but a prediction has 0 for the background and "
             "either 1 or 255 for the target. Threshold it, and save it as PNG."
         )
-    return read_binary(file, by_index=True)
+    return codes > 0

@@ -69,12 +69,13 @@ def prepare(
         if folder.resolve().is_relative_to(raw.resolve()):
             raise UserError(f"--to {folder} lies in --from {raw}, which is never changed. Give a folder outside it.")
         pieces = pieces_in(dataset, raw, skip=skip_unpaired)
-    with journal.filling(folder):
+    with journal.filling(folder, dataset):
         if download and not journal.holds(folder, [url.rpartition("/")[2] for url in releases.DOWNLOADS[dataset]]):
             pieces = pieces_in(dataset, releases.download(dataset, fetched, mirror), skip=False)
         threads = max(1, Options().workers if workers is None else workers)
         written = journal.fill(folder, pieces, f"Preparing {dataset}", threads)
-    shutil.rmtree(fetched, ignore_errors=True)
+    if download:
+        shutil.rmtree(fetched, ignore_errors=True)
     say(f"{folder} is ready." if written else f"{folder} was already up to date.")
     return folder
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from protocols.arguments import MANY, add_options, checked, new_parser, parse, several
-from protocols.options import Options
+from protocols.options import REPEATS, Options
 from registry import UserError
 from registry.command import exit_status
 from registry.profiles import Profile
@@ -18,7 +18,11 @@ OPTIONS = ("recipe", "backbone", "settings", "precision", "device", "batch_size"
 
 
 def profile(
-    methods: str | Sequence[str], protocols: str | Sequence[str] = "isaid-1shot", *, repeats: int = 20, **options: Any
+    methods: str | Sequence[str],
+    protocols: str | Sequence[str] = "isaid-1shot",
+    *,
+    repeats: int = REPEATS,
+    **options: Any,
 ) -> list[Profile]:
     """Profiles each method as each protocol's recipe builds it, and rewrites the tables of the output folder.
 
@@ -47,7 +51,7 @@ def profile(
 
     given.out.mkdir(parents=True, exist_ok=True)
     profiles = [new_profile(model, benchmark, given, repeats) for model, benchmark in models]
-    write_tables(given.out)
+    write_tables(given.out).warn_of_faults()
     return profiles
 
 
@@ -62,7 +66,7 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
     parser = new_parser(program, __doc__)
     parser.add_argument("--method", dest="methods", required=True, **MANY, metavar="NAME", help="names, or .py files")
     parser.add_argument("--protocol", dest="protocols", **MANY, metavar="NAME", help="(default: isaid-1shot)")
-    parser.add_argument("--repeats", type=int, metavar="N", help="episodes to time (default: 20)")
+    parser.add_argument("--repeats", type=int, metavar="N", help=f"episodes to time (default: {REPEATS})")
     add_options(parser, OPTIONS, precision="(default: fp32)", out="where profiles and tables go (default: runs)")
     arguments = parse(parser, argv)
     return exit_status(lambda: _command(arguments))

@@ -72,8 +72,7 @@ def tabulate(results: Sequence[Result], options: Options, *, studies: Sequence[s
         from reports.figures import write_figures
 
         files += [f"Figure: {each.file} and .pdf" for each in write_figures(report, curves_of=studies)]
-    for fault in report.faults:
-        print(f"Left out of the tables: {fault}", file=sys.stderr)
+    report.warn_of_faults()
     if show:
         tables = written if studies else tables_of(results, Style(options.intervals, options.published))
         texts = [*map(as_text, tables), "" if studies or options.intervals else intervals_text(results)]

@@ -99,13 +99,17 @@ def _code_folder(parent: Path, stage: StagePlan, changed_code: str) -> Path:
     own = parent / stage.code
     if changed_code == "retrain" or (own / WEIGHTS).exists():
         return own
-    finished = max(parent.glob(f"*/{WEIGHTS}"), key=lambda file: file.stat().st_mtime_ns, default=None)
-    if finished and changed_code == "reuse":
-        return finished.parent
-    if (own / SNAPSHOT).exists() or not (earlier := finished or next(parent.glob(f"*/{SNAPSHOT}"), None)):
+    finished, unfinished = (
+        max(parent.glob(f"*/{name}"), key=lambda file: file.stat().st_mtime_ns, default=None)
+        for name in (WEIGHTS, SNAPSHOT)
+    )
+    resuming = (own / SNAPSHOT).exists() and not (finished and changed_code == "reuse")
+    if resuming or not (earlier := finished or unfinished):
         return own
-    reuse = ", or --changed-code reuse to score them with the present code" if finished else ""
+    if changed_code == "reuse":
+        return earlier.parent
     raise UserError(
         f"The code of '{stage.network}' has changed since {earlier} was trained. Pass --changed-code retrain to train "
-        f"from the start (those weights are kept){reuse}."
+        f"from the start (those weights are kept), or --changed-code reuse to {'score' if finished else 'go on from'} "
+        "them with the present code."
     )

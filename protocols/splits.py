@@ -1,5 +1,6 @@
 """A split of a data set, and its index: which classes each image holds."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -9,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from protocols.console import in_threads
-from protocols.images import Colours, count_labels, read_binary, read_image, read_labels
+from protocols.images import read_image
+from protocols.masks import Colours, count_labels, read_binary, read_labels
 from registry import IGNORE, UserError
 from registry.storage import Memo, digest, stamp
 
-INDEX_REVISION = 2
+INDEX_REVISION = 3
 """Raise it when a reader decodes the same file differently, so that kept indexes are made again."""
 
 Pairs = Mapping[str, tuple[Path, Path]]
@@ -119,12 +121,14 @@ class Index:
         areas: For each name, in order, the pixels of each class that is present.
         images: For each name, the digest of its image file.
         labels: For each name, the digest of its decoded labels.
+        pixels: For each name, the digest of its decoded image, which a copy in another lossless format shares.
     """
 
     split: Split
     areas: Mapping[str, Mapping[int, int]]
     images: Mapping[str, str]
     labels: Mapping[str, str]
+    pixels: Mapping[str, str]
 
     @cached_property
     def hash(self) -> str:
@@ -137,19 +141,15 @@ class Index:
         memo = Memo("indexes", [INDEX_REVISION, str(split.folder.resolve()), split.reading])
         known, stamped = memo.get() or {}, cache(stamp)
         stamps = {name: [stamped(file) for file in split.files[name]] for name in sorted(split.files)}
-        stale = [name for name in stamps if name not in known or known[name][0] != stamps[name]]
-        if stale:
+        keys = {name: f"{name}\n{os.path.abspath(split.files[name][0])}" for name in stamps}  # noqa: PTH100
+        if stale := [name for name, key in keys.items() if key not in known or known[key][0] != stamps[name]]:
             try:
                 for name, entry in in_threads(f"Indexing {split.folder}", stale, lambda name: _inspect(split, name)):
-                    known[name] = [stamps[name], *entry]
+                    known[keys[name]] = [stamps[name], *entry]
             finally:
                 memo.put(known)
-        return cls(
-            split,
-            areas={name: dict(known[name][1]) for name in stamps},
-            images={name: known[name][2] for name in stamps},
-            labels={name: known[name][3] for name in stamps},
-        )
+        areas, *digests = ({name: known[key][place] for name, key in keys.items()} for place in range(1, 5))
+        return cls(split, {name: dict(pairs) for name, pairs in areas.items()}, *digests)
 
 
 def check_sizes(files: tuple[Path, Path], image: np.ndarray, labels: np.ndarray) -> None:
@@ -172,9 +172,14 @@ def count_classes(labels: np.ndarray, classes: Mapping[int, str], origin: Path) 
     return {int(label): area for label, area in areas.items() if label in classes}
 
 
-def _inspect(split: Split, name: str) -> tuple[list[tuple[int, int]], str, str]:
+def _inspect(split: Split, name: str) -> tuple[list[tuple[int, int]], str, str, str]:
     image_file, mask_file = files = split.files[name]
     image, labels = split.image(name), split.labels(name)
     check_sizes(files, image, labels)
     areas = count_classes(labels, split.classes, mask_file)
-    return list(areas.items()), digest(image_file.read_bytes()), digest(labels.astype("<u2").tobytes())
+    return (
+        list(areas.items()),
+        digest(image_file.read_bytes()),
+        digest(labels.astype("<u2").tobytes()),
+        digest(image.tobytes()),
+    )

@@ -59,6 +59,8 @@ class Trainer:
         self.hardware = lessons.hardware
         self.steps = self.stage.length(lessons.images)
         self.precision = self.hardware.training_precision(self.stage.precision)
+        if self.shared and len(precisions := set(team.gather(self.precision))) > 1:
+            raise UserError(f"The processes' devices train in {' and '.join(sorted(precisions))}. Set train.precision.")
         self.scaler = torch.GradScaler(self.hardware.device.type, enabled=self.precision == "fp16")
         self.optimiser = self._optimiser()
         self.step, self.best_score = 0, -1.0

@@ -26,13 +26,15 @@ class Profile(Stored):
         identity: The digest of the method, its settings, the task, the precision and the device.
         method: The registered name.
         title: The name in tables.
+        code: The digest of the method's code.
         settings: Every setting of the method.
         changes: Those that the user changed.
         benchmark: The benchmark whose recipe it follows.
         shots: K.
         unlabelled: Unlabelled images in an episode.
         size: The input's side.
-        components: By the method's attributes. What none of them computes is under `other`.
+        components: By the method's attributes. What none of them computes is under `other`. Work that a CPU
+            skips outside a support's target is counted too, so the figures are the same on any device.
         latency_ms: The median time of one uncached episode, from pixels in memory to a mask in memory.
         latency_p95_ms: Its 95th percentile.
         inspect_ms: The median of the part that `inspect_unlabelled` takes, which for AgMTR is SLIC.
@@ -49,6 +51,7 @@ class Profile(Stored):
     identity: str
     method: str
     title: str
+    code: str
     settings: dict[str, Any]
     changes: dict[str, Any]
     benchmark: str

@@ -45,5 +45,6 @@ class StudyRun(Stored):
     name: str
     key: str
     created: str
+    repeated: str
     layout: Layout
     rows: tuple[StudyRow, ...]

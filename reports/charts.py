@@ -9,8 +9,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from registry.profiles import Profile
+from reports.costs import latest_profiles
 from reports.measures import Measure
-from reports.rows import Row
+from reports.rows import Row, row_name
 from reports.table import Table
 
 MOST_ROWS = 10
@@ -96,11 +97,6 @@ def cost_chart(rows: Sequence[Row], shots: int, profiles: Sequence[Profile]) -> 
     return figure
 
 
-def row_name(row: Row, rows: Sequence[Row]) -> str:
-    """Its label, with its backbone if the rows differ in that."""
-    return row.label if all(other.backbone == row.backbone for other in rows) else f"{row.label}, {row.backbone}"
-
-
 def _positions(labels: Sequence[str]) -> list[float]:
     with suppress(ValueError):
         return list(map(float, labels))
@@ -110,11 +106,15 @@ def _positions(labels: Sequence[str]) -> list[float]:
 def _profiled(rows: Sequence[Row], shots: int, profiles: Sequence[Profile]) -> Iterator[tuple[Row, Profile]]:
     for row in rows:
         result = row.at(shots)[0]
-        for profile in profiles if result.protocol.supports == "dense" else ():
+        for profile in latest_profiles(profiles) if result.protocol.supports == "dense" else ():
             same = (profile.method, profile.shots, profile.precision) == (
                 result.model.method,
                 shots,
                 result.provenance.precision,
             )
-            if same and profile.settings | {"weights": ""} == result.model.settings | {"weights": ""}:
+            if (
+                same
+                and profile.code == result.model.code
+                and profile.settings | {"weights": ""} == result.model.settings | {"weights": ""}
+            ):
                 yield row, profile

@@ -14,7 +14,7 @@ from reports.bootstrap import Estimate
 from reports.comparison import INTERVALS, by_table, describe_data
 from reports.folder import read_folder
 from reports.measures import Measure
-from reports.rows import Row, rows_of
+from reports.rows import Row, row_name, rows_of
 from reports.table import Column, Line, Table
 from reports.tables import Report, write_table
 from reports.terminal import as_text
@@ -53,7 +53,7 @@ def compare(folder: str | Path, first: str, second: str) -> Report:
         )
     for table in tables:
         write_table(found.path, table)
-    return Report(tables, found.faults, found)
+    return Report(tables, found)
 
 
 def _named(rows: Sequence[Row], name: str) -> list[Row]:
@@ -67,7 +67,12 @@ def _lines(one: Row, other: Row) -> Iterator[Line]:
         for row in (one, other)
     ]
     facts = one.results[0].protocol
-    labels = [f"{row.label}, {row.backbone}" if one.backbone != other.backbone else row.label for row in (one, other)]
+    labels = [row_name(row, (one, other)) for row in (one, other)]
+    notes = [
+        f"{name}: {note}"
+        for name, row in zip("AB", shared, strict=True)
+        for note in ((*row.notes(), *row.averaged(), row.sample()) if row.results else ())
+    ]
     for shots in sorted({result.protocol.shots for result in shared[0].results}):
         for fold in [*range(facts.folds), *[None] * (facts.folds > 1)]:
             a, b = (row.figure(Measure(facts.benchmark, shots, "miou", fold), intervals=True) for row in shared)
@@ -77,7 +82,9 @@ def _lines(one: Row, other: Row) -> Iterator[Line]:
                 spreads = [row.figure(Measure(facts.benchmark, shots, "spread", fold)) for row in shared]
                 where = "Mean" if fold is None else str(fold)
                 yield Line(
-                    (*labels, str(shots), where, verdict), [Estimate(a.value), Estimate(b.value), a - b, *spreads]
+                    (*labels, str(shots), where, verdict),
+                    [Estimate(a.value), Estimate(b.value), a - b, *spreads],
+                    notes,
                 )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from registry.profiles import Profile
 from registry.storage import digest
 from reports.bootstrap import Estimate
-from reports.rows import backbone_name, spell
+from reports.rows import backbone_name, shown_changes
 from reports.table import Column, Line, Table
 
 COSTS: dict[str, tuple[Column, Callable[[Profile], float]]] = {
@@ -25,14 +25,32 @@ COSTS: dict[str, tuple[Column, Callable[[Profile], float]]] = {
 
 def profile_label(profile: Profile) -> str:
     """Its title, with the user's changes."""
-    changes = spell({key: value for key, value in profile.changes.items() if key != "backbone"})
+    changes = shown_changes(profile.changes)
     return f"{profile.title} ({', '.join(changes)})" if changes else profile.title
+
+
+def latest_profiles(profiles: Iterable[Profile]) -> list[Profile]:
+    """Of those that a table could not tell apart, as after an edit, only the newest."""
+    return [
+        *{
+            (
+                each.device,
+                each.precision,
+                each.method,
+                each.settings["backbone"],
+                profile_label(each),
+                each.size,
+                each.shots,
+            ): each
+            for each in sorted(profiles, key=lambda profile: profile.created)
+        }.values()
+    ]
 
 
 def cost_tables(profiles: Iterable[Profile]) -> list[Table]:
     """One table for each device and precision, as times from different ones do not compare."""
     groups = defaultdict(list)
-    for profile in sorted(profiles, key=lambda profile: profile.created):
+    for profile in latest_profiles(profiles):
         groups[profile.device, profile.precision].append(profile)
     tables: list[Table] = []
     for (device, precision), group in groups.items():

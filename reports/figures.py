@@ -15,7 +15,7 @@ from registry.results import Result
 from registry.storage import atomic, slug
 from reports import charts, pictures
 from reports.comparison import by_table, describe_data
-from reports.rows import Row, rows_of
+from reports.rows import Row, row_name, rows_of
 from reports.studies import studies_of
 from reports.tables import Report
 
@@ -91,9 +91,10 @@ def _episodes(report: Report, rows: Sequence[Row], shots: int, name: str, where:
         for result in row.at(shots):
             if (examples := _examples(report, result)) is None:
                 continue
-            facts, label = result.protocol, charts.row_name(row, rows)
+            facts, label = result.protocol, row_name(row, rows)
             firsts.setdefault(key := (facts.episodes_hash, facts.supports), result)
-            grids[key].setdefault(label, examples)
+            if len(grids[key]) < charts.MOST_ROWS:
+                grids[key].setdefault(label, examples)
             own, about = (
                 f"{name}-fold{facts.fold}-{slug(result.model.method)}-{result.identity[:6]}",
                 f"{label} {where}, fold {facts.fold}",

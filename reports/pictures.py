@@ -42,7 +42,8 @@ def extremes_grid(result: Result, examples: Examples) -> Figure:
 
 
 def _class_name(result: Result, place: int) -> str:
-    return textwrap.shorten(result.protocol.classes[result.counts[place].class_id], 24, placeholder="…")
+    name = result.protocol.classes[result.counts[place].class_id]
+    return name[:21] + "…" * (len(name) > 21)
 
 
 def _inputs(examples: Sequence[Example]) -> dict[str, list[np.ndarray]]:

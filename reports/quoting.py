@@ -29,8 +29,8 @@ def quoted_lines(
     heading = f"Quoted from Table {number} of {SOURCE}, not measured here." + OTHER_DATA * (not comparable)
     lines = [Line(labels, found, block=heading) for labels, found in theirs.items()]
     for line in ours if comparable else ():
-        if line.labels in theirs:
-            pairs = zip(line.figures, theirs[line.labels], measures, strict=True)
+        if match := theirs.get(line.labels) or theirs.get(("", *line.labels[1:])):  # Table 13 names no backbones
+            pairs = zip(line.figures, match, measures, strict=True)
             # Speeds were measured on different devices, and gains may be over different rows.
             gaps = [
                 own - other if own and other and measure.metric not in ("fps", "gain") else None

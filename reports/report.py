@@ -63,7 +63,8 @@ def _inline(file: Path) -> str:
     from PIL import Image
 
     packed = io.BytesIO()
-    Image.open(file).convert("RGB").save(packed, "WEBP", quality=85, method=1)
+    (image := Image.open(file).convert("RGB")).thumbnail((16_000, 16_000))  # WebP's limit
+    image.save(packed, "WEBP", quality=85, method=1)
     return f"data:image/webp;base64,{base64.b64encode(packed.getvalue()).decode()}"
 
 

@@ -47,7 +47,7 @@ class Row:
         return [result for result in self.results if result.protocol.shots == shots]
 
     def figure(self, measure: Measure, *, intervals: bool = False) -> Estimate | None:
-        """A fold's mean over its seeds, or the mean over folds unless one is missing."""
+        """A fold's mean over seeds, then training seeds; or the mean over folds unless one is missing."""
         if measure.metric == "spread":
             seeds = {result.model.train_seed for result in self.results}
             rows = [Row(tuple(each for each in self.results if each.model.train_seed == seed)) for seed in seeds]
@@ -56,16 +56,16 @@ class Row:
         if measure.fold is None:
             folds = range(self.results[0].protocol.folds) if self.results else ()
             return mean_of([self.figure(measure._replace(fold=fold), intervals=intervals) for fold in folds])
-        results = [result for result in self.at(measure.shots) if result.protocol.fold == measure.fold]
-        if intervals and measure.metric == "miou":
-            return mean_of([self._resampled(result) for result in results])
-        values = [
-            each.similarity if measure.metric == "similarity" else getattr(each.scores, measure.metric)
-            for each in results
-        ]
-        return mean_of([None if value is None else Estimate(value) for value in values])
+        trainings = defaultdict(list)
+        for result in self.at(measure.shots):
+            if result.protocol.fold == measure.fold:
+                trainings[result.model.train_seed].append(self._estimate(result, measure.metric, intervals))
+        return mean_of([mean_of(draws) for draws in trainings.values()])
 
-    def _resampled(self, result: Result) -> Estimate:
+    def _estimate(self, result: Result, metric: str, intervals: bool) -> Estimate | None:
+        if metric != "miou" or not intervals:
+            value = result.similarity if metric == "similarity" else getattr(result.scores, metric)
+            return None if value is None else Estimate(value)
         if id(result) not in self._estimates:
             self._estimates[id(result)] = Estimate.of_miou(result)
         return self._estimates[id(result)]
@@ -90,7 +90,7 @@ class Row:
         """The draws of episodes, or the training seeds, that its cells average; cell by cell where they differ."""
         cells = defaultdict(set)
         for result in self.results:
-            cells[result.protocol.shots, result.protocol.fold].add(
+            cells[result.protocol.shots, result.protocol.fold, 0 if training else result.model.train_seed].add(
                 result.model.train_seed if training else result.protocol.seed
             )
         lists = [" ".join(map(str, sorted(seeds))) for _, seeds in sorted(cells.items())]
@@ -100,6 +100,11 @@ class Row:
 def backbone_name(settings: Mapping[str, Any]) -> str:
     """The encoder's name in tables. An mmsegmentation backbone goes without the config that follows its name."""
     return BACKBONES.get(name := settings["backbone"], name.partition(" {")[0])
+
+
+def row_name(row: Row, rows: Sequence[Row]) -> str:
+    """Its label, with its backbone if the rows differ in that."""
+    return row.label if all(other.backbone == row.backbone for other in rows) else f"{row.label}, {row.backbone}"
 
 
 def rows_of(results: Iterable[Result]) -> list[Row]:
@@ -143,6 +148,11 @@ def spell(settings: Mapping[str, Any]) -> list[str]:
     return [f"{key}={text(value)}" for key, value in sorted(settings.items())]
 
 
+def shown_changes(changes: Mapping[str, Any]) -> list[str]:
+    """The user's changes for a label. The backbone has a column of its own."""
+    return spell({key: value for key, value in changes.items() if key != "backbone"})
+
+
 def _consistent(results: Sequence[Result]) -> list[list[Result]]:
     """Parts results, newest first, that cannot be one model, as after a checkpoint was replaced."""
     groups: list[tuple[dict[Any, Any], list[Result]]] = []
@@ -168,7 +178,7 @@ def _plain_label(row: Row) -> list[str]:
     return [
         model.title,
         *[supports] * (supports != "dense"),
-        *spell({key: value for key, value in model.changes.items() if key != "backbone"}),
+        *shown_changes(model.changes),
     ]
 
 

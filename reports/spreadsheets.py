@@ -120,7 +120,7 @@ def _percent(value: float | None) -> str:
 
 def _csv(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
     text = io.StringIO()
-    csv.writer(text).writerows([header, *([_inert(cell) for cell in row] for row in rows)])
+    csv.writer(text).writerows([_inert(cell) for cell in row] for row in (header, *rows))
     return text.getvalue()
 
 

@@ -45,6 +45,8 @@ class Entry(NamedTuple):
         """What a reader must know about it."""
         rules = {key: value for row in self.rows.values() for key, value in row.results[0].protocol.changes.items()}
         notes = [note for row in self.rows.values() for note in (*row.notes(), *row.averaged(), row.sample())]
+        kinds = {row.results[0].protocol.supports for row in self.rows.values()} - {"dense"}
+        notes += [f"With {kind} supports." for kind in kinds if kind not in " ".join(self.cells).lower()]
         return list(dict.fromkeys(notes + [f"Changed rules: {', '.join(spell(rules))}."] * bool(rules)))
 
 
@@ -96,6 +98,8 @@ def study_table(study: Study, style: Style) -> Table:
     devices = {f"{each.device}, in {each.precision}" for entry in entries for each in entry.profiles.values()}
     shots = {result.protocol.shots for result in results}
     caption = [f"{layout.title.rstrip('.') or study.name}. Measured on {'; '.join(data)}."]
+    titles = {result.model.title for result in results}
+    caption += [f"Method: {min(titles)}."] * (len(titles) == 1)
     caption += [f"{min(shots)}-shot."] * (len(shots) == 1) + [f"Backbone: {min(backbones)}."] * (len(backbones) == 1)
     caption += [*shared, *[INTERVALS] * style.intervals]
     caption += [f"FPS: one uncached episode at a time on {' and '.join(sorted(devices))}."] * ("fps" in layout.columns)
@@ -107,11 +111,16 @@ def study_table(study: Study, style: Style) -> Table:
 def _entry(
     runs: Sequence[StudyRun], place: int, results: Mapping[str, Result], profiles: Mapping[str, Profile]
 ) -> Entry:
-    """Where the runs hold different models for a cell, as after an edit, the newest counts."""
+    """Where the runs hold different models for a cell, as after an edit, that of the latest run counts."""
+    runs = sorted(runs, key=lambda run: run.repeated)
+    latest = {each: number for number, run in enumerate(runs) for each in run.rows[place].results}
     cells = defaultdict(list)
-    for identity in dict.fromkeys(each for run in runs for each in run.rows[place].results if each in results):
+    for identity in filter(results.__contains__, latest):
         cells[results[identity].protocol.benchmark, results[identity].protocol.shots].append(results[identity])
-    rows = {key: max(rows_of(found), key=lambda row: row.results[0].provenance.created) for key, found in cells.items()}
+    rows = {
+        key: max(rows_of(found), key=lambda row: max(latest[each.identity] for each in row.results))
+        for key, found in cells.items()
+    }
     costs = [profiles[each] for run in runs for each in run.rows[place].profiles if each in profiles]
     return Entry(runs[0].rows[place].cells, rows, {(each.benchmark, each.shots): each for each in costs})
 

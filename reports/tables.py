@@ -25,11 +25,20 @@ FORMATS = {"csv": as_csv, "tex": as_latex, "md": as_markdown}
 
 
 class Report(NamedTuple):
-    """The tables that were written, why any file was left out of them, and what they were made from."""
+    """The tables that were written, and what they were made from."""
 
     tables: list[Table]
-    faults: list[str]
     folder: Folder
+
+    @property
+    def faults(self) -> list[str]:
+        """Why any file was left out of them."""
+        return self.folder.faults
+
+    def warn_of_faults(self) -> None:
+        """Names those files, for a command whose own work has succeeded."""
+        for fault in self.faults:
+            print(f"Left out of the tables: {fault}", file=sys.stderr)
 
     def raise_faults(self) -> None:
         """Ends a command with an error if any file was left out."""
@@ -59,7 +68,7 @@ def write_tables(folder: str | Path, *, intervals: bool = False, published: bool
         tables += cost_tables(found.profiles)
         for table in tables:
             write_table(path, table)
-    return Report(tables, found.faults, found)
+    return Report(tables, found)
 
 
 def write_table(folder: Path, table: Table) -> None:

@@ -12,7 +12,7 @@ from pycocotools import mask as rle
 from protocols.benchmarks import fss1000
 from protocols.check import check
 from protocols.data.instances import Instances
-from protocols.images import read_binary
+from protocols.masks import read_binary
 from protocols.protocol import Protocol
 from registry import UserError
 from tests import layouts
@@ -132,6 +132,7 @@ def test_a_released_list_is_read_in_place_however_it_is_saved(published, tmp_pat
     assert Protocol("pascal-1shot", root, {}).test.hash == official.hash
     for text, encoding, message in [
         (listed[0], "utf-16", "is not UTF-8"),
+        (f"{listed[0]}\n{listed[0][:-5]}1.png", "utf-8", "line 2, gives .* a second mask"),
         ("a b", "utf-8", "line 1, is not an image's path"),
         (f"{listed[0]}\nJPEGImages/gone.jpg a.png", "utf-8", r"line 2, names JPEGImages/gone\.jpg"),
     ]:
@@ -176,7 +177,7 @@ def test_run_length_masks(tmp_path):
     ("annotation", "message"),
     [
         ((4, SQUARE), "does not list image 0 or category 4"),
-        ((3, []), "annotation 0 has no segmentation"),
+        ((3, []), "a 'c' in a.jpg has no segmentation"),
         ((3, [[1, 2, 3]]), "not a whole COCO instances file"),
         ((3, {"size": [60, 70], "counts": [5]}), "run-length mask that does not fit a.jpg"),
     ],

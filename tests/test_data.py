@@ -1,5 +1,6 @@
 import shutil
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -7,7 +8,8 @@ from PIL import Image
 from protocols import images, splits
 from protocols.benchmarks import scenes
 from protocols.benchmarks.isaid import COLOURS, TABLE, ISaid
-from protocols.images import read_image, read_labels
+from protocols.images import read_image
+from protocols.masks import read_labels
 from protocols.protocol import Protocol
 from protocols.splits import Index
 from registry import UserError
@@ -111,6 +113,8 @@ FAULTS = {
     "holds the label 16": lambda image, mask: Image.new("L", (80, 72), 16).save(mask),
     r"has the colour \(1, 2, 3\)": lambda image, mask: Image.new("RGB", (80, 72), (1, 2, 3)).save(mask),
     "more than 8 bits": lambda image, mask: Image.new("I;16", (80, 72)).save(image),
+    "has more than 8 bits": lambda image, mask: cv2.imwrite(image, np.zeros((72, 80, 3), np.uint16)),
+    "holds deep colours, fractions": lambda image, mask: Image.new("F", (80, 72), 0.5).save(mask, "TIFF"),
     "has no mask": lambda image, mask: mask.unlink(),
     "has no image": lambda image, mask: image.unlink(),
     "both the same image": lambda image, mask: shutil.copy(image, image.with_suffix(".jpg")),
@@ -131,14 +135,14 @@ def test_an_image_past_the_limit_is_refused(tiles, monkeypatch):
 
 
 def test_training_on_a_test_image_is_refused(copy):
-    shutil.copy(copy / "val/images/P0000.png", copy / "train/images/P0009.png")
+    Image.open(copy / "val/images/P0000.png").save(copy / "train/images/P0009.png", compress_level=0)
     with pytest.raises(UserError, match=r"P0009\.png is the same as .*P0000\.png"):
         _ = Protocol("isaid-1shot", copy, {}).fold(0).train_sampler
 
 
 def test_only_the_known_counts_are_official(tiles):
     areas = {f"{label}-{n}": {label: 2048} for label, row in enumerate(TABLE, 1) for n in range(row[2])}
-    assert ISaid().standing(Index(None, areas, {}, {})) == "official"
+    assert ISaid().standing(Index(None, areas, {}, {}, {})) == "official"
     assert ISaid().standing(index(tiles)) == "other"
 
 

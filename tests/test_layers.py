@@ -175,3 +175,12 @@ def test_the_fast_product_is_the_same_on_one_thread():
         torch.testing.assert_close(linear(rows, weight), rows @ weight.T)
     finally:
         torch.set_num_threads(before)
+
+
+def test_convolutions_still_learn_under_frozen_batch_norm():
+    encoder = CNN(CNNSettings(backbone="test_resnet")).eval()
+    for module in encoder.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.requires_grad_(False)
+    encoder.middle(torch.rand(1, 3, 32, 32))[1].sum().backward()
+    assert next(encoder.parameters()).grad.any()

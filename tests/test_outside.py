@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from PIL import Image
 
 from protocols import cli
 from protocols.export import export
-from protocols.images import read_image, read_labels
+from protocols.masks import read_labels
 from protocols.score import score
 from registry import UserError
 from tests.layouts import save
@@ -37,10 +38,7 @@ def outside(bench, tmp_path):
     flags = ["--protocol", "isaid-2shot-bbox", "--data", str(bench.data), "--folds", "1", "--episodes", "6"]
     assert cli.main(["export", *flags, "--to", str(tmp_path / "export")]) == 0
     episodes = json.loads((tmp_path / "export/episodes.json").read_text())["episodes"]
-    files = [
-        save(tmp_path / "masks" / each["prediction"], np.ones(read_image(each["query"]).shape[:2], np.uint8))
-        for each in episodes
-    ]
+    files = [save(tmp_path / "masks" / each["prediction"], np.ones((72, 80), np.uint8)) for each in episodes]
     return (
         episodes,
         files,
@@ -54,7 +52,7 @@ def test_an_export_holds_the_episodes_with_their_weak_supports(outside, bench):
     for listed, episode in zip(episodes, job.lists[0].episodes, strict=True):
         assert listed["query"].endswith(f"{episode.query}.png")
         expected = job.fold.protocol.test.split.mask(episode.supports[1], episode.class_id, "bbox")
-        assert np.array_equal(read_labels(listed["supports"][1]["mask"], {}), expected)
+        assert np.array_equal(read_labels(Path(listed["supports"][1]["mask"]), {}), expected)
     assert cli.main(command) == 0
     (row,) = read_csv(bench.out / "results.csv")
     assert (row["origin"], row["episodes_hash"]) == ("outside", job.lists[0].hash)
@@ -75,6 +73,14 @@ def test_a_bad_mask_is_an_error(message, outside, bench, capsys):
     assert cli.main(command) == 1
     assert re.search(f"{files[4].name} {message}", capsys.readouterr().err)
     assert not bench.results()
+
+
+def test_a_palette_prediction_counts_by_its_colours(outside, bench):
+    _, files, command = outside
+    assert cli.main(command) == 0
+    save(files[0], np.zeros((72, 80), np.uint8), [(255, 255, 255), (0, 0, 0)])
+    assert cli.main(command) == 0
+    assert len(bench.results()) == 1
 
 
 def test_masks_of_other_episodes_are_not_taken(outside, bench, tmp_path, capsys):

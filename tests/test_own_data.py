@@ -4,6 +4,7 @@ import json
 import shutil
 import unicodedata
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -42,7 +43,7 @@ def protocol(root, text, suffix="", encoding="utf-8"):
 FORMS = {
     "16-bit": (lambda file, labels: save(file, labels.astype(np.uint16)), LISTED),
     "palette": (lambda file, labels: save(file, labels, COLOURS[[0, 3, 1, 2]]), LISTED),
-    "grey as RGB": (lambda file, labels: save(file, np.dstack([labels] * 3)), "classes: [background, no, 007, été]"),
+    "grey as RGB": (lambda file, labels: save(file, np.dstack([labels] * 3)), "classes: [unlabeled, no, 007, été]"),
     "other values": (lambda file, labels: save(file, labels * 85), "classes: {85: no, 170: 007, 255: été}"),
     "large values": (
         lambda file, labels: save(file, labels * np.uint16(999)),
@@ -94,12 +95,49 @@ def test_what_is_not_named_is_derived(data):
     assert protocol(data, FOLDERS + "split_seed: 1").test.hash != derived.test.hash
 
 
-def test_white_is_the_class_of_binary_masks_beside_their_images(tmp_path):
-    for number in range(2):
-        photo(tmp_path / f"{number}.png", square(1))
-        save(tmp_path / f"{number}_mask.png", square(255))
-    own = protocol(tmp_path, "images: .\nmasks: .\nmask_suffix: _mask\ntest_share: 1")
-    assert own.test.areas == {"0": {1: 2500}, "1": {1: 2500}}
+BINARY = {
+    "white": lambda file: save(file, square(255)),
+    "one bit": lambda file: save(file, square(1) > 0),
+    "palette": lambda file: save(file, square(1), [(0, 0, 0), (255, 255, 255)]),
+    "soft edges": lambda file: save(file, cv2.blur(square(255), (3, 1))),
+    "JPEG": lambda file: Image.fromarray(square(255)).save(file, "JPEG"),
+    "black on a clear layer": lambda file: save(file, np.dstack([square(0)] * 3 + [square(255)])),
+}
+
+
+@pytest.mark.parametrize("classes", ["", "classes: [road]"])
+@pytest.mark.parametrize(
+    ("image", "mask", "keys"),
+    [("_sat.png", "_mask.png", "mask_suffix: _mask\nimage_suffix: _sat"), (".jpg", ".png", "")],
+)
+def test_binary_masks_of_any_kind_beside_their_images(image, mask, keys, classes, tmp_path):
+    for name, write in BINARY.items():
+        photo(tmp_path / f"{name}{image}", square(1))
+        write(tmp_path / f"{name}{mask}")
+    own = protocol(tmp_path, f"images: .\nmasks: .\ntest_share: 1\n{keys}\n{classes}")
+    assert own.test.areas == {name: {1: 2500} for name in BINARY}
+
+
+def test_derived_classes_follow_palettes_that_agree_and_the_colours_of_others(data, tmp_path):
+    tabled = write_data(tmp_path / "tabled", lambda file, labels: save(file, labels, COLOURS))
+    floats = write_data(tmp_path / "floats", lambda file, labels: save(file.with_suffix(".tif"), labels.astype("f")))
+    assert (
+        protocol(tabled, FOLDERS).test.hash == protocol(floats, FOLDERS).test.hash == protocol(data, FOLDERS).test.hash
+    )
+    optimised = write_data(
+        tmp_path / "optimised",
+        lambda file, labels: save(file, np.uint8(labels == 0), [COLOURS[labels.max()], (0, 0, 0)]),
+    )
+    assert {pair for areas in protocol(optimised, FOLDERS).test.areas.values() for pair in areas.items()} == {
+        (n, 2500) for n in (1, 2, 3)
+    }
+
+
+def test_neither_a_rule_nor_the_files_name_hides_what_a_model_has_seen(data):
+    own = protocol(data, FOLDERS)
+    other = Protocol(str(shutil.copy(data / "mine.yaml", data / "other.yaml")), data, {"min_area": 2600})
+    assert other.train.hash == own.train.hash
+    assert {*other.fold(1).unseen_classes} <= {*own.fold(0).seen_classes}
 
 
 def test_named_splits_folds_and_rules(data):
@@ -115,11 +153,13 @@ def test_coco_json_trains_bam_and_an_edit_starts_a_new_table(bench, data):
     files = [f"C:\\photos\\é{number}.jpg" for number in range(18)]
     shapes = [(number, 10 * (number % 3) + 5, SQUARE) for number in range(18)]
     content = layouts.instances(files, shapes, {0: "unused", 25: "été", 5: "no", 15: "=1+1"})
+    content["annotations"][0]["iscrowd"] = 1
     lines(data / "labels.json", [json.dumps(content)])
     for folds in ("3", "[[no], [été]]"):
         file = lines(data / "mine.yaml", ["images: mes images", "annotations: labels.json", f"folds: {folds}"])
         (result,) = bench.run("bam", protocol=file)
         assert (result.protocol.classes, result.model.train_images) == ({1: "no"}, 9)
+        assert result.protocol.images == 9
     assert len(list(bench.out.glob("tables/mine*.csv"))) == 2
     assert "a user's protocol" in read_csv(bench.out / "tables/mine.csv")[0]["Measured"]
 
@@ -152,6 +192,8 @@ def test_a_list_can_take_a_benchmarks_classes_and_recipes(published, tmp_path):
         (f"{FOLDERS}{PAINTED}", r"has the colour \(1, 1, 1\)"),
         (f"{FOLDERS}{LISTED}folds: [[ete]]", "Unknown class 'ete'"),
         (f"{FOLDERS}{LISTED}folds: [[no], [no]]", "in two folds"),
+        (f"{FOLDERS}names: mine.yaml", "which has no labelled image"),
+        (f"{FOLDERS}{LISTED}like: isaid", "brings its own classes"),
         (f"{FOLDERS}folds: 4", "only 3 classes"),
         (f"{FOLDERS}test_share: 0,5", "test_share=0,5"),
         (f"{FOLDERS}rules: {{min_aera: 1}}", "Did you mean 'rules.min_area'"),

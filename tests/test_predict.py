@@ -3,13 +3,15 @@
 import re
 import tracemalloc
 
+import cv2
 import numpy as np
 import pytest
 import rasterio
 
-from protocols.images import read_binary, read_image
+from protocols.images import read_image
 from protocols.inference import tiles
 from protocols.inference.rasters import ArrayRaster, Reading, opened
+from protocols.masks import read_binary
 from protocols.predict import Predictor, Support, main, predict
 from registry import METHODS, UserError
 from tests.layouts import save
@@ -142,8 +144,6 @@ def seen(file, **reading):
 
 
 def test_deep_samples_and_many_bands(tmp_path):
-    import cv2
-
     ramp = np.tile(np.arange(101, dtype=np.uint16) * 40, (4, 2, 1))
     many = write_tiff(tmp_path / "many.tif", ramp * np.uint16([1, 2, 3, 4])[:, None, None])
     with pytest.raises(UserError, match=r"many\.tif has 4 bands.*--bands"):
@@ -171,6 +171,10 @@ MASKS = {
     "white first": lambda file, mask: save(file, (~mask).astype(np.uint8), [(255, 255, 255), (0, 0, 0)]),
     "black on a clear layer": lambda file, mask: save(file, layer(mask)),
     "JPEG": lambda file, mask: save(file.with_suffix(".jpg"), mask * np.uint8(255)),
+    "soft edges": lambda file, mask: save(file, cv2.blur(mask * np.uint8(255), (3, 1))),
+    "GeoTIFF on no data": lambda file, mask: write_tiff(
+        file.with_suffix(".tif"), np.where(mask[None], 1, np.nan), nodata=np.nan
+    ),
     "GeoTIFF": lambda file, mask: write_tiff(file.with_suffix(".tif"), mask[None].astype(np.uint8), nodata=0),
 }
 

@@ -92,6 +92,7 @@ def test_refusals(scenes, tmp_path, capsys):
     assert "P0005_instance_color_RGB.png has no image" in refusal(capsys, "isaid", "--from", scenes, "--to", to)
     assert not to.exists()
     assert main(["isaid", "--from", str(scenes), "--to", str(to), "--skip-unpaired"]) == 0
+    assert "holds isaid, not isaid512" in refusal(capsys, "isaid512", "--from", scenes, "--to", to, "--skip-unpaired")
     layouts.save(next(scenes.glob("val/Semantic_masks/images/*")), np.full((300, 500, 3), (1, 2, 3), np.uint8))
     assert "the colour (1, 2, 3)" in refusal(capsys, "isaid", "--from", scenes, "--to", to, "--skip-unpaired")
 
@@ -115,6 +116,17 @@ def test_other_data_sets_are_copied_or_unpacked_whole(name, folder, protocol, ar
     )
     assert ready.test.hash == original.test.hash
     assert name not in ("pascal", "coco") or ready.train.hash == original.train.hash
+
+
+def test_only_the_archives_that_add_something_are_unpacked_and_none_is_removed(published, tmp_path):
+    raw = tmp_path / "to/.downloads"
+    shutil.copytree(published / "coco/annotations", raw / "annotations")
+    for name, folder in (("val", "coco/val2014"), ("labels", "coco/annotations"), ("unrelated", "xray")):
+        shutil.make_archive(raw / name, "zip", published, folder)
+    to = prepare("coco", raw, tmp_path / "to")
+    assert sorted(file.relative_to(to).as_posix() for file in to.glob("[!.]*/*"))[-1] == "coco/val2014"
+    assert not (to / "coco/annotations").exists()
+    assert len(list(raw.glob("*.zip"))) == 3
 
 
 @pytest.fixture

@@ -111,9 +111,14 @@ def folder(tmp_path):
         rows["odd"].append(counted(second, fold, **ODD))
     for each in (*rows["agmtr"], *rows["odd"]):
         each.save(tmp_path / f"results/{each.identity}.json")
-    profile = Profile.load(STORED / "profile-1.json").model_copy(update=DEIT)
+    profile = Profile.load(STORED / "profile-1.json").model_copy(update=DEIT | {"code": rows["agmtr"][0].model.code})
     profile.save(tmp_path / "profiles/one.json")
-    layout = Layout(title="γ ≤ 1", headers=("#", "GAT"), columns=("mean", "gain", "macs", "fps"), quotes=9, curve=True)
+    profile.model_copy(update={"identity": "older", "created": "2020", "code": "old"}).save(
+        tmp_path / "profiles/older.json"
+    )
+    layout = Layout(
+        title="γ ≤ 1", headers=("=1+1", "GAT"), columns=("mean", "gain", "macs", "fps"), quotes=9, curve=True
+    )
     filled = [
         StudyRow(
             cells=cells,
@@ -122,7 +127,9 @@ def folder(tmp_path):
         )
         for name, cells in (("odd", (ODD["title"], "no")), ("agmtr", ("(b)", "yes")))
     ]
-    StudyRun(name="gat", key="k", created="2030", layout=layout, rows=tuple(filled)).save(tmp_path / "studies/gat.json")
+    StudyRun(name="gat", key="k", created="2030", repeated="2030", layout=layout, rows=tuple(filled)).save(
+        tmp_path / "studies/gat.json"
+    )
     return tmp_path
 
 
@@ -152,6 +159,20 @@ def test_the_spread_of_training_seeds_by_hand():
     assert {column.title: cell.text for column, cell in zip(table.columns, table.cells(table.lines[0]), strict=True)}[
         "Seed SD"
     ] == "2.83"
+
+
+def test_each_training_weighs_the_same_however_many_seeds_scored_it():
+    (table,) = tables_of([*(result(60, seed=seed) for seed in range(3)), result(30, train_seed=1)])
+    assert (table.lines[0].figures[0].value, "seeds 0 1 2 / 0." in table.caption) == (45, True)
+
+
+def test_a_study_shows_the_model_of_its_latest_run(tmp_path):
+    for miou, age, repeated in ((60, 2, "2031"), (20, 1, "2030")):
+        (each := result(miou, age=age, code=str(miou))).save(tmp_path / f"results/{miou}.json")
+        rows = (StudyRow(cells=("x",), results=(each.identity,)),)
+        run = StudyRun(name="s", key="k", created=str(age), repeated=repeated, layout=Layout(headers=("a",)), rows=rows)
+        run.save(tmp_path / f"studies/{miou}.json")
+    assert write_tables(tmp_path).tables[1].lines[0].figures[0].value == 60
 
 
 def every_kind(folder):
@@ -215,10 +236,10 @@ def test_the_report_is_self_contained_and_names_stay_text(folder):
 
 def test_charts_show_the_measured_values(folder):
     report = write_tables(folder)
-    rows, (profile,) = rows_of(report.folder.results), report.folder.profiles
+    rows, (_, profile) = rows_of(report.folder.results), report.folder.profiles
     bars = [bar.get_height() for bar in charts.class_chart(rows[1:], 1).axes[0].patches]
     assert bars == pytest.approx(np.mean([list(each.scores.class_iou.values()) for each in rows[1].results], axis=0))
-    (point,) = charts.cost_chart(rows, 1, [profile]).axes[0].collections
+    (point,) = charts.cost_chart(rows, 1, report.folder.profiles).axes[0].collections
     assert point.get_offsets().tolist() == [
         pytest.approx([profile.total.macs / 1e9, rows[0].figure(Measure("", 1)).value])
     ]

@@ -136,6 +136,17 @@ def test_a_faulty_study_is_refused_before_any_training(text, message, bench, tmp
     assert not bench.checkpoints()
 
 
+def test_another_method_or_weak_supports_are_named_and_never_set_against_the_paper(bench):
+    options = bench.options("proto", published=True)
+    run("proto", "isaid-1shot-bbox", study="agmtr-shots", **options)
+    caption = read_csv(bench.out / "tables/study-agmtr-shots-proto.csv")[0]["Measured"]
+    assert all(words in caption for words in ("Method: Prototype.", "With bbox supports."))
+    run(protocols="isaid-1shot-bbox", study="agmtr-gat", **bench.options("agmtr", published=True))
+    assert len(read_csv(bench.out / "tables/study-agmtr-gat.csv")) == 2
+    with pytest.raises(UserError, match="only one method with one kind"):
+        run("proto", ["isaid-1shot", "isaid-1shot-bbox"], study="agmtr-shots", **options)
+
+
 def test_an_unknown_study(capsys):
     assert main(["--study", "agmtr-component"]) == 1
     assert "Did you mean 'agmtr-components'" in capsys.readouterr().err

@@ -133,12 +133,13 @@ def test_the_paper_recipe_gives_its_time_before_it_fetches_weights_and_names_qui
     assert re.search(r"34,000,000 steps to go, about \d+ (hours|days).*--recipe quick", capsys.readouterr().err)
 
 
-def test_after_an_edit_only_finished_weights_are_reused(bench):
+def test_after_an_edit_reuse_takes_finished_weights_before_a_snapshot(bench):
     (slot,) = bench.job("baseline").slots()
     (older := slot.folder.with_name("older")).mkdir(parents=True)
     (older / "resume.safetensors").touch()
-    with pytest.raises(UserError, match=r"retrain to train from the start \(those weights are kept\)\.$"):
-        next(bench.job("baseline", changed_code="reuse").slots())
+    with pytest.raises(UserError, match="reuse to go on from them"):
+        next(bench.job("baseline").slots())
+    assert next(bench.job("baseline", changed_code="reuse").slots()).folder == older
     (older / "weights.safetensors").touch()
     slot.folder.mkdir()
     slot.snapshot.touch()

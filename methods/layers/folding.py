@@ -12,10 +12,13 @@ from methods.layers.linear import pointwise_dilation
 class FoldedNorm(nn.BatchNorm2d):
     """Does nothing while its convolution does its work."""
 
+    convolutions: list[nn.Module]  # in a list, so that the state dict keeps its keys
+
     @property
     def folded(self) -> bool:
-        """Whether its statistics are fixed and no gradient can reach it."""
-        return not self.training and not (torch.is_grad_enabled() and self.weight.requires_grad)
+        """Whether its statistics are fixed and no gradient can reach it or its convolution."""
+        parameters = (*self.parameters(), *self.convolutions[0].parameters())
+        return not self.training and not (torch.is_grad_enabled() and any(each.requires_grad for each in parameters))
 
     def forward(self, input: Tensor) -> Tensor:
         return input if self.folded else super().forward(input)
@@ -24,7 +27,7 @@ class FoldedNorm(nn.BatchNorm2d):
 class FoldingConv(nn.Conv2d):
     """Keeps its folded weights until any tensor behind them changes."""
 
-    norms: list[FoldedNorm]  # in a list, so that the state dict keeps its keys
+    norms: list[FoldedNorm]
     kept: tuple[object, Tensor, Tensor] | None = None
 
     def forward(self, input: Tensor) -> Tensor:
@@ -33,7 +36,9 @@ class FoldingConv(nn.Conv2d):
         return functional.conv2d(input, weight, bias, self.stride, self.padding, dilation, self.groups)
 
     def train(self, mode: bool = True) -> "FoldingConv":
-        if mode and self.weight.requires_grad:  # an optimiser's fused kernels need not count their changes
+        if mode and any(
+            each.requires_grad for each in (self.weight, self.norms[0].weight)
+        ):  # an optimiser's fused kernels need not count their changes
             self.kept = None
         return super().train(mode)
 
@@ -58,4 +63,4 @@ def fold_batch_norms(network: nn.Module) -> None:
     for convolution, norm in pairwise(list(leaves)):
         if type(convolution) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
             convolution.__class__, norm.__class__ = FoldingConv, FoldedNorm
-            convolution.norms = [norm]  # type: ignore[assignment]
+            convolution.norms, norm.convolutions = [norm], [convolution]  # type: ignore[assignment]

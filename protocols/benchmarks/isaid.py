@@ -46,6 +46,7 @@ class ISaid(Benchmark):
 
     title = "iSAID-5i"
     classes = CLASSES
+    colours = COLOURS
     folds = divide(list(CLASSES), 3)
     rules = Rules(novel_images="remove")
     known = Known(18_076, 6363, {label: row[2] for label, row in enumerate(TABLE, 1)})

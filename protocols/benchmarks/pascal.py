@@ -8,7 +8,8 @@ import numpy as np
 
 from protocols.benchmark import Benchmark, Known, Part, Rules, divide
 from protocols.data.layout import by_stem, image_files, listed_pairs, locate, read_names, released_list, roots, unpaired
-from protocols.images import SUFFIXES, Colour
+from protocols.images import SUFFIXES
+from protocols.masks import Colour
 from protocols.splits import Pairs, Split
 from registry import BENCHMARKS, IGNORE, UserError
 from registry.errors import NoData
@@ -67,6 +68,7 @@ class Pascal(Benchmark):
 
     title = "PASCAL-5i"
     classes = CLASSES
+    colours = COLOURS
     folds = divide(list(CLASSES), 4)
     rules: PascalRules = PascalRules()
     known = Known(5953, 1449)

@@ -16,6 +16,7 @@ class Files(Record):
         images: Their folder.
         masks: The folder of masks with the same names.
         mask_suffix: What a mask's name has before its extension that its image's lacks, such as `_mask`.
+        image_suffix: Likewise for an image.
         annotations: A COCO instances file, in place of masks.
         list: A file with the paths of an image and its mask on each line, in place of the folders.
         names: A file with an image's name on each line, to use only those.
@@ -24,6 +25,7 @@ class Files(Record):
     images: str | None = None
     masks: str | None = None
     mask_suffix: str = ""
+    image_suffix: str = ""
     annotations: str | None = None
     list: str | None = None
     names: str | None = None

@@ -42,16 +42,19 @@ class Picture(NamedTuple):
 
 
 class Instances:
-    """An instances file. Its outline is kept in the cache folder, so it is parsed only when labels are needed."""
+    """An instances file. Its outline is kept in the cache folder, so it is parsed only when labels are needed.
 
-    def __init__(self, file: Path) -> None:
-        self.file = file
+    Annotation tools mark any run-length mask as a crowd, so users' files are read with their `crowds`.
+    """
+
+    def __init__(self, file: Path, *, crowds: bool = False) -> None:
+        self.file, self.crowds = file, crowds
         self._lock = threading.Lock()
         self._parsed: tuple[dict[Any, str], dict[str, Picture]] | None = None
 
     @cached_property
     def _outline(self) -> dict[str, Any]:
-        memo = Memo("instances", [str(self.file.resolve()), stamp(self.file)])
+        memo = Memo("instances", [str(self.file.resolve()), stamp(self.file), self.crowds])
         if (outline := memo.get()) is None:
             categories, pictures = self._contents()
             used = {shape.category for picture in pictures.values() for shape in picture.shapes}
@@ -96,6 +99,11 @@ class Instances:
         labels = np.zeros((height, width), np.uint16)
         for shape in shapes:
             label = ids.get(categories[shape.category], 0)
+            if label and not shape.outline:
+                raise UserError(
+                    f"{self.file}: a '{categories[shape.category]}' in {name} has no segmentation. Export masks or "
+                    "polygons, not boxes, or leave that category out of the classes."
+                )
             if isinstance(shape.outline, dict):
                 labels[self._decode(shape.outline, name, height, width)] = label
             else:
@@ -146,13 +154,9 @@ class Instances:
         """Packs each annotation as it is parsed. As lists of floats, COCO's would take several gigabytes."""
         if "image_id" not in entry or "category_id" not in entry:
             return entry
-        if entry.get("iscrowd") not in (None, 0, "0"):
+        if entry.get("iscrowd") not in (None, 0, "0") and not self.crowds:
             return None
-        outline = entry.get("segmentation")
-        if not outline:
-            raise UserError(
-                f"{self.file}: annotation {entry.get('id')} has no segmentation. Export masks or polygons, not boxes."
-            )
+        outline = entry.get("segmentation") or [[]]
         if not isinstance(outline, dict):
             polygons = outline if isinstance(outline[0], list) else [outline]
             outline = tuple(

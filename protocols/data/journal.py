@@ -6,11 +6,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from protocols.console import in_threads
+from protocols.console import in_threads, say
 from protocols.data.layout import UNFINISHED
 from protocols.locks import exclusive
 from registry import UserError
-from registry.storage import stamp
+from registry.storage import stamp, write_text
 
 JOURNAL = ".prepared"
 
@@ -30,12 +30,15 @@ class Piece(NamedTuple):
 
 
 @contextmanager
-def filling(folder: Path) -> Iterator[None]:
-    """Claims a folder that is new or was filled before. Readers refuse it until this ends without an error."""
+def filling(folder: Path, dataset: str) -> Iterator[None]:
+    """Claims a folder that is new, or was filled with that data set. Readers refuse it until this ends well."""
     if folder.is_dir() and not (folder / JOURNAL).exists() and any(folder.glob("[!.]*")):
         raise UserError(f"{folder} already holds files that prepare did not write. Give a new folder as --to.")
     with exclusive(folder / ".lock", folder):
-        (folder / JOURNAL).touch()
+        if not (folder / JOURNAL).exists():
+            write_text(folder / JOURNAL, dataset)
+        if (held := (folder / JOURNAL).read_bytes().partition(b"\n")[0].decode().strip()) != dataset:
+            raise UserError(f"{folder} holds {held}, not {dataset}. Give a new folder as --to.")
         (folder / UNFINISHED).touch()
         yield
         (folder / UNFINISHED).unlink()
@@ -62,6 +65,8 @@ def fill(folder: Path, pieces: Sequence[Piece], label: str, workers: int) -> int
             (folder / outdated).unlink(missing_ok=True)
         return files
 
+    if pieces and (others := sorted(done.keys() - stamps.keys())):
+        say(f"{folder} also keeps what was made from {len(others)} earlier sources, such as {others[0]}.")
     if left := [piece for piece in pieces if not finished(piece)]:
         with (folder / JOURNAL).open("a", encoding="utf-8") as journal:
             for piece, files in in_threads(label, left, write, unit="file", workers=workers):
@@ -73,7 +78,7 @@ def _read(folder: Path) -> dict[str, Any]:
     """The stamps of each finished piece's sources, and its files."""
     done = {}
     for line in (folder / JOURNAL).read_bytes().splitlines():
-        with suppress(ValueError):  # a killed process leaves half a line
+        with suppress(ValueError):  # the first line names the data set, and a killed process leaves half a one
             name, *entry = json.loads(line)
             done[name] = entry
     return done

@@ -115,7 +115,7 @@ def listed_pairs(file: Path, places: list[Path], *, skip: bool) -> Pairs:
         return starts.setdefault(folder, start) / name if start else None
 
     pairs: dict[str, tuple[Path, Path]] = {}
-    faults = []
+    faults, masks = [], dict[Path, Path]()
     for number, line in read_lines(file):
         if (match := LISTED_PAIR.fullmatch(line)) is None:
             raise UserError(f"{file}, line {number}, is not an image's path and then its mask's. Correct it.")
@@ -123,6 +123,10 @@ def listed_pairs(file: Path, places: list[Path], *, skip: bool) -> Pairs:
         if image is None or mask is None:
             faults.append(f"{file}, line {number}, names {match[2 if image else 1]}, which is not in {places[0]}")
             continue
+        if masks.setdefault(image, mask) != mask:
+            raise UserError(
+                f"{file}, line {number}, gives {image} a second mask. Merge its masks into one of class ids."
+            )
         # Where folders hold files of one name, the later ones go by their listed path.
         pairs[image.stem if pairs.get(image.stem, (image,))[0] == image else match[1]] = image, mask
     unpaired(faults, skip=skip)

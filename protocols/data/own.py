@@ -14,8 +14,9 @@ from protocols.data.description import Description, Files
 from protocols.data.instances import Instances, InstanceSplit
 from protocols.data.layout import by_stem, image_files, listed_pairs, locate, paired, plain_name, read_names, unpaired
 from protocols.data.mmseg import MmsegData
+from protocols.images import SUFFIXES
 from protocols.sampling import draw_seed
-from protocols.splits import Index, MappedSplit, Pairs, Split
+from protocols.splits import BinarySplit, Index, MappedSplit, Pairs, Split
 from registry import BENCHMARKS, IGNORE, UserError
 from registry.errors import NoData, unknown
 from registry.storage import digest
@@ -36,12 +37,12 @@ class OwnBenchmark(Benchmark):
         described, self._read = self.described, dict[Path, Instances]()
         self._places = [start / Path(plain_name(described.root)).expanduser() for start in (file.parent, data)]
         self.name = described.name or file.stem
-        self.title, self.dataset, self.recipes_of = described.title or self.name, self.name, "own"
+        self.title, self.dataset, self.recipes_of = described.title or self.name, "own", "own"
         with self._naming_the_file():
             like: Benchmark | None = BENCHMARKS.get(described.like)() if described.like else None
             if like:
                 self.dataset = self.recipes_of = str(described.like)
-                self.episodes, self.size = like.episodes, like.size
+                self.episodes, self.size, self.scene = like.episodes, like.size, like.scene  # type: ignore[method-assign]
             self.episodes, self.size = described.episodes or self.episodes, described.size or self.size
             inherited = {key: value for key, value in (like.rules if like else ()) if key in Rules.model_fields}
             self.rules = Rules.parse(inherited | described.rules, spell="rules.{}".format)
@@ -61,7 +62,7 @@ class OwnBenchmark(Benchmark):
             if self.described.train or self.described.test:
                 raise NoData(f"There is no '{part}' section, which this run needs. Add one.")
         whole = self._split(self.described)
-        tested = _held_out(Index.of(whole), self.described.test_share, self.described.split_seed, self.rules.min_area)
+        tested = _held_out(Index.of(whole), self.described.test_share, self.described.split_seed)
         return replace(
             whole, files={name: pair for name, pair in whole.files.items() if (name in tested) == (part == "test")}
         )
@@ -91,7 +92,7 @@ class OwnBenchmark(Benchmark):
 
     def _instances(self, files: Files) -> Instances:
         file = self._path("annotations", files.annotations)
-        return self._read.setdefault(file, Instances(file))
+        return self._read.setdefault(file, Instances(file, crowds=self.dataset != "coco"))
 
     def _split(self, files: Files) -> Split:
         if not files.annotations:
@@ -101,7 +102,9 @@ class OwnBenchmark(Benchmark):
         return InstanceSplit(self.dataset, folder, pairs, self.classes, {}, instances)
 
     def _masks(self, folder: Path, pairs: Pairs) -> Split:
-        return MappedSplit(self.dataset, folder, pairs, *self._legend)
+        if self._legend.binary:
+            return BinarySplit(self.dataset, folder, pairs, self.classes, {}, dict.fromkeys(pairs, 1))
+        return MappedSplit(self.dataset, folder, pairs, *self._legend[:3])
 
     def _pairs(self, files: Files, *, skip: bool) -> tuple[Path, Pairs]:
         if files.list:
@@ -109,13 +112,14 @@ class OwnBenchmark(Benchmark):
             return listed.parent, self._chosen(files, listed_pairs(listed, [*self._places, listed.parent], skip=skip))
         folder, masks = self._path("images", files.images), self._mask_files(files)
         taken = set(masks.values())
-        images = by_stem({name: file for name, file in image_files(folder, deep=True).items() if file not in taken})
+        present = {name: file for name, file in image_files(folder, deep=True).items() if file not in taken}
+        images = by_stem(present, files.image_suffix)
         if not images:
             raise UserError(f"{folder} holds no images apart from masks. Correct 'images', or give 'mask_suffix'.")
         if images.keys().isdisjoint(masks):
             raise UserError(
                 f"No mask is named like an image: there are {next(iter(images.values()))} and "
-                f"{next(iter(masks.values()))}. Give what the masks' names add as 'mask_suffix'."
+                f"{next(iter(masks.values()))}. Give what their names add as 'mask_suffix' or 'image_suffix'."
             )
         if files.names:
             images = self._chosen(files, images)
@@ -125,6 +129,8 @@ class OwnBenchmark(Benchmark):
     def _mask_files(self, files: Files) -> dict[str, Path]:
         folder, tail = self._path("masks", files.masks), files.mask_suffix
         found = {name: file for name, file in image_files(folder, deep=True).items() if file.stem.endswith(tail)}
+        if not tail and files.images and self._path("images", files.images).samefile(folder):
+            found = {name: file for name, file in found.items() if file.suffix.lower() == ".png"}
         if not found:
             raise UserError(f"{folder} holds no masks{f' named …{tail}' if tail else ''}. Correct 'masks'.")
         return by_stem(found, tail)
@@ -134,8 +140,8 @@ class OwnBenchmark(Benchmark):
         if not files.names:
             return dict(found)
         listed = self._path("names", files.names)
-        known = {name.rpartition(".")[0]: name for name in found} | {name: name for name in found}
-        names = {name: known.get(name) or known.get(name.rpartition(".")[0]) for name in read_names(listed)}
+        known = {_stem(name): name for name in found} | {name: name for name in found}
+        names = {name: known.get(name) or known.get(_stem(name)) for name in read_names(listed)}
         absent = [f"{listed} names {name}, which has no labelled image" for name, match in names.items() if not match]
         unpaired(absent, skip=self.rules.unpaired == "skip")
         return {match: found[match] for match in names.values() if match}
@@ -147,18 +153,27 @@ class OwnBenchmark(Benchmark):
         sections = [files for part in ("train", "test") if (files := described.files(part))] or [described]
         if any(sum(map(bool, (files.masks, files.annotations, files.list))) > 1 for files in sections):
             raise UserError("Only one of 'masks', 'annotations' and 'list' can give the labels. Remove the others.")
+        if like and described.classes:
+            raise UserError("'like' brings its own classes. Remove 'classes' or 'like'.")
+        stated = legend.stated(described.classes) if described.classes else None
+        found = dict.fromkeys(
+            name for each in sections if each.annotations for name in self._instances(each).categories
+        )
         if like:
-            ids = {label: label for label in (0, *like.classes, IGNORE)}
-            return legend.Legend(like.classes, {(0, 0, 0): 0}, ids)
-        if described.classes and not all(files.annotations for files in sections):
-            return legend.stated(described.classes)
-        if not any(files.annotations for files in sections):
-            return legend.derived(mask for files in sections for mask in self._label_files(files))
-        found = dict.fromkeys(name for files in sections for name in self._instances(files).categories)
-        wanted = list(legend.stated(described.classes).classes.values()) if described.classes else list(found)
-        if strays := [name for name in wanted if name not in found]:
-            raise unknown("category", strays[0], found)
-        return legend.Legend(number_classes(wanted), {}, {})
+            if strays := [name for name in found if name not in like.classes.values()]:
+                raise unknown(f"{described.like} class", strays[0], like.classes.values())
+            return legend.Legend(like.classes, like.colours, {label: label for label in (0, *like.classes, IGNORE)})
+        if found and all(files.annotations for files in sections):
+            wanted = list(stated.classes.values() if stated else found)
+            if strays := [name for name in wanted if name not in found]:
+                raise unknown("category", strays[0], found)
+            return legend.Legend(number_classes(wanted), {}, {})
+        if stated and len(stated.classes) > 1:
+            return stated
+        survey = legend.Survey.of(
+            mask for files in sections if not files.annotations for mask in self._label_files(files)
+        )
+        return stated._replace(binary=survey.binary) if stated else legend.derived(survey)
 
     def _label_files(self, files: Files) -> list[Path]:
         if files.list:
@@ -180,16 +195,21 @@ class OwnBenchmark(Benchmark):
         return tuple(tuple(sorted(by_name[name] for name in fold)) for fold in folds)
 
 
-def _held_out(index: Index, share: float, seed: int, min_area: int) -> set[str]:
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0] if name.lower().endswith(tuple(SUFFIXES)) else name
+
+
+def _held_out(index: Index, share: float, seed: int) -> set[str]:
     """A seeded share of the images. Each goes by its rarest class, so both splits get each class.
 
     Copies of an image go together.
     """
-    usable = {name: [label for label, area in areas.items() if area >= min_area] for name, areas in index.areas.items()}
+    large = Rules().min_area  # not the rule in force, which must not move images between the splits
+    usable = {name: [each for each in areas if areas[each] >= large] or [*areas] for name, areas in index.areas.items()}
     counts = Counter(label for labels in usable.values() for label in labels)
     groups = defaultdict(list)
-    for image, name in {image: name for name, image in index.images.items()}.items():
+    for image, name in {image: name for name, image in index.pixels.items()}.items():
         rarest = min(usable[name], key=lambda label: (counts[label], label), default=0)
         groups[rarest].append((draw_seed("split", seed, name), image))
     chosen = {image for group in groups.values() for _, image in sorted(group)[: int(share * len(group) + 0.5)]}
-    return {name for name, image in index.images.items() if image in chosen}
+    return {name for name, image in index.pixels.items() if image in chosen}

@@ -4,7 +4,8 @@ import shutil
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -33,6 +34,7 @@ DOWNLOADS = {
 """The publishers' files and their MD5 sums. The other data sets want a login or a confirmation."""
 
 ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz")
+TAR_FILES = {"VOC": "JPEGImages", "benchmark": "cls", "SegmentationClassAug": "SegmentationClassAug"}
 CONTENTS = {
     "pascal": (
         pascal.FOLDERS,
@@ -77,14 +79,22 @@ def release_pieces(name: str, raw: Path, *, skip: bool) -> list[Piece]:
         if file.is_file()
     }
     pieces = [Piece(path, [file], partial(_copy, file, path)) for path, file in files.items()]
-    if places and not any(entry.is_dir() for entry in entries):  # archives lie about where they have been unpacked
-        pieces += [
-            Piece(key, [file], partial(_unpack, file)) for key, file in image_files(raw, suffixes=ARCHIVES).items()
-        ]
+    for name, file in image_files(raw, suffixes=ARCHIVES).items():
+        if _offered(file, wanted) - {entry.name if wanted else "" for entry in entries}:  # it may be unpacked already
+            pieces.append(Piece(name, [file], partial(_unpack, file)))
     if not pieces:
         expected = f"folders such as {wanted[0]}" if wanted else "a folder for each class"
         raise UserError(f"No {name} data in {raw}: expected its archives, or {expected}. Correct --from.")
     return pieces
+
+
+def _offered(archive: Path, wanted: Sequence[str]) -> set[str]:
+    """The wanted folders in an archive; for class folders, the empty name. A tar file is too slow to look into."""
+    if archive.suffix.lower() != ".zip":
+        return {folder for start, folder in TAR_FILES.items() if archive.name.startswith(start) and folder in wanted}
+    with _explaining(archive), zipfile.ZipFile(archive) as zipped:
+        parts = {part for member in zipped.namelist() for part in member.split("/")}
+    return parts & {*wanted} if wanted else {""} if {"1.jpg", "1.png"} <= parts else set()
 
 
 def _is_class_folder(folder: Path) -> bool:
@@ -98,7 +108,7 @@ def _copy(file: Path, path: str, to: Path) -> Iterator[Path]:
 
 
 def _unpack(archive: Path, to: Path) -> Iterator[Path]:
-    try:
+    with _explaining(archive):
         if archive.suffix.lower() == ".zip":
             with zipfile.ZipFile(archive) as zipped:
                 yield from (Path(zipped.extract(member, to)) for member in zipped.infolist() if not member.is_dir())
@@ -106,6 +116,12 @@ def _unpack(archive: Path, to: Path) -> Iterator[Path]:
             with tarfile.open(archive) as tarred:
                 tarred.extractall(to, filter="data")
                 yield from (to / member.name.lstrip("/") for member in tarred if member.isfile())
+
+
+@contextmanager
+def _explaining(archive: Path) -> Iterator[None]:
+    try:
+        yield
     except (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError) as error:
         cause = str(error).partition("\n")[0].rstrip(":")
         raise UserError(f"{archive} cannot be unpacked ({cause}). Download it again.") from None

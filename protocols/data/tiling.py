@@ -10,7 +10,8 @@ import numpy as np
 from protocols.benchmarks import deepglobe, isaid
 from protocols.data.journal import Piece
 from protocols.data.layout import by_stem, image_files, locate, paired, roots
-from protocols.images import count_labels, read_image, read_labels, write_image
+from protocols.images import read_image, write_image
+from protocols.masks import count_labels, read_labels
 from protocols.splits import check_sizes, count_classes
 from registry import IGNORE, UserError
 

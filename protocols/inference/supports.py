@@ -8,12 +8,11 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from protocols.images import Value, count_labels, pack_colours, read_painting, unpack_colour
 from protocols.inference.rasters import needs_rasterio, tiff
+from protocols.masks import bright, codes_of, decode, is_soft
 from registry import IGNORE, UserError
 
 Source = str | os.PathLike[str] | np.ndarray
-SMOOTH_SHADES = 16
 
 
 @dataclass(frozen=True)
@@ -62,28 +61,24 @@ def _values(source: Source) -> tuple[np.ndarray, np.ndarray | None]:
     if isinstance(source, np.ndarray):
         if source.ndim != 2 and source.shape[2:] != (3,):
             raise UserError(f"A mask has the shape {source.shape}. Give (H, W).")
-        return source, None
+        return source.view(np.uint8) if source.dtype == bool else source, None
     if (file := Path(source)).is_file() and needs_rasterio(file):
         with tiff(file) as dataset:
-            if dataset.count == 1:  # a GIS often declares the background to be no data
-                return dataset.read(1), dataset.read_masks(1) == 0 if dataset.nodata not in (None, 0) else None
-    return read_painting(file), None
+            if dataset.count == 1:
+                values, absent = dataset.read(1), dataset.read_masks(1) == 0
+                # Where no valid pixel is 0, a GIS has declared the background to be no data.
+                return np.where(absent, 0, np.nan_to_num(values)), absent if (values[~absent] == 0).any() else None
+    mask = decode(file, scene=True)
+    # An editor may put any colour first. A palette that starts with black is taken for a table of class ids.
+    return mask.pixels if mask.palette is None or not mask.palette[0].any() else mask.shown, None
 
 
 def _target(values: np.ndarray, absent: np.ndarray | None, label: str | None, origin: str) -> np.ndarray:
-    coloured = values.ndim == 3
-    codes = pack_colours(values).reshape(values.shape[:2]) if coloured else np.nan_to_num(values)
-    codes = codes if absent is None else np.where(absent, 0, codes)
-    present: dict[Value, int] = {
-        unpack_colour(code) if coloured else +code: code for code in count_labels(codes) if code
-    }
-    if (
-        label is None
-        and len(present) > SMOOTH_SHADES
-        and _is_smoothed(grey := values.max(axis=2) if coloured else codes)
-    ):
-        return (grey > grey.max() / 2).view(np.uint8)
-    classes = [value for value in present if value != IGNORE or len(present) == 1 or (label or "") == str(IGNORE)]
+    if label in (None, "any") and is_soft(values):
+        return bright(values).view(np.uint8)
+    codes, present = codes_of(values)
+    present.pop(0, None)
+    classes = [value for value in present if value != IGNORE or len(present) == 1 or label == str(IGNORE)]
     spelled = {",".join(map(str, value)) if isinstance(value, tuple) else f"{value:g}": value for value in classes}
     wanted = list(spelled) if label == "any" or (label is None and len(classes) < 2) else (label or "").split("+")
     if spelled and not spelled.keys() & wanted:
@@ -95,14 +90,6 @@ def _target(values: np.ndarray, absent: np.ndarray | None, label: str | None, or
     if IGNORE in present and IGNORE not in classes:
         labels[codes == present[IGNORE]] = IGNORE
     return labels if absent is None else np.where(absent, np.uint8(IGNORE), labels)
-
-
-def _is_smoothed(grey: np.ndarray) -> bool:
-    """Whether it is two-valued but for soft edges or noise: then most of its shades are rare, and many are bright."""
-    areas, top = count_labels(grey), float(grey.max())
-    return sum(0.5 * top < value < top for value in areas) >= 4 and sum(
-        area for value, area in areas.items() if 0.1 * top < value < 0.9 * top
-    ) < sum(area for value, area in areas.items() if value >= 0.9 * top)
 
 
 def _filled(boxes: Sequence[Sequence[float]], shape: tuple[int, int], name: str) -> np.ndarray:

@@ -1,12 +1,11 @@
 title: "Table 12: weak support labels"
 quotes: 12
-method: agmtr
 benchmarks: [isaid, pascal, coco]
 headers: [Method, Scheme]
 grouped: true
 columns: [folds, mean]
 rows:
   - {cells: [FPTrans, Dense], method: fptrans}
-  - {cells: [AgMTR, Bbox], supports: bbox}
-  - {cells: [AgMTR, Scribble], supports: scribble}
-  - {cells: [AgMTR, Dense]}
+  - {cells: [AgMTR, Bbox], method: agmtr, supports: bbox}
+  - {cells: [AgMTR, Scribble], method: agmtr, supports: scribble}
+  - {cells: [AgMTR, Dense], method: agmtr}

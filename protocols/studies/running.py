@@ -24,6 +24,8 @@ def run_studies(
     names: Sequence[str], methods: Sequence[str], protocols: Sequence[str], options: Options
 ) -> tuple[list[Result], list[str]]:
     """The results of the studies, and the keys of their tables. All are checked before any starts."""
+    if options.save_masks:
+        raise UserError("A study's rows would overwrite each other's masks. Use --save-masks with --method instead.")
     if len(methods) > 1:
         raise UserError("With --study, --method replaces the study's method. Give one, or write a study of several.")
     planned = [_planned(str(name), str(methods[0]) if methods else None, protocols, options) for name in names]
@@ -38,8 +40,9 @@ def run_studies(
         asked = options.model_dump(mode="json", include=DECIDING)
         keys.append(key := digest([name, study.layout.plain(), variants, data, asked]))
         path = options.out / "studies" / f"{slug(name)}-{key}-{digest([row.plain() for row in filled])}.json"
-        if team.LEADS and not path.exists():
-            StudyRun(name=name, key=key, created=now(), layout=study.layout, rows=filled).save(path)
+        if team.LEADS:
+            created = StudyRun.load(path).created if path.exists() else now()
+            StudyRun(name=name, key=key, created=created, repeated=now(), layout=study.layout, rows=filled).save(path)
     return results, keys
 
 
@@ -53,6 +56,8 @@ def _planned(
         raise UserError(f"{file}: {error}") from None
     if clashes := sorted(options.overrides.keys() & {key for variant in variants for key in variant.set}):
         say(f"The rows of {file.stem} that set {', '.join(clashes)} keep their own values.")
+    if method not in (None, study.method) or any(map(_is_weak, protocols)):
+        study = study.model_copy(update={"quotes": None})  # its rows are no longer the paper's
     rows = []
     for variant in variants:
         jobs, chosen = [], _beside(file, str(variant.method))
@@ -63,11 +68,14 @@ def _planned(
             jobs += jobs_for([chosen], [protocol], Options.parse(dict(options) | own), strict=False)
         try:
             check_known(variant.set, [job.plan for job in jobs])
+            if len({(job.plan.method, job.fold.protocol.supports) for job in jobs}) > 1:
+                raise UserError("A row can show only one method with one kind of support label. Give each a row.")
         except UserError as error:
             raise UserError(f"{file}, row {list(variant.cells)}: {error}") from None
         rows.append((variant, jobs))
     benchmarks = dict.fromkeys(job.fold.protocol.benchmark.name for job in rows[0][1])
-    return "-".join([file.stem, *(each for each in benchmarks if each not in study.benchmarks)]), study, rows
+    other = [Path(method).stem] if method and method != study.method else []
+    return "-".join([file.stem, *other, *(each for each in benchmarks if each not in study.benchmarks)]), study, rows
 
 
 def _protocols(file: Path, study: Study, variant: Variant, given: Sequence[str]) -> Iterator[str]:
@@ -77,6 +85,10 @@ def _protocols(file: Path, study: Study, variant: Variant, given: Sequence[str])
         weak = (variant.supports or supports or "dense").replace("dense", "")
         for count in [variant.shots] if variant.shots else study.shots or [shots or 1]:
             yield f"{benchmark}-{count}shot" + f"-{weak}" * bool(weak)
+
+
+def _is_weak(protocol: object) -> bool:
+    return str(protocol).endswith(("-bbox", "-scribble"))
 
 
 def _beside(file: Path, name: str) -> str:
