@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from methods.layers.cnn import import_backbone, to_maps
 from methods.layers.convs import PriorMerge, classifier, concatenate, conv, conv_relu, double_conv, favour_prior
 from methods.layers.guided import QUICK, QUICK_SETTINGS, WIDTH, GuidedSettings, PriorGuided, paper_settings, paper_stage
+from methods.layers.linear import linear
 from methods.layers.losses import cross_entropy
 from methods.layers.pretrained import renamed
 from methods.layers.prior import prior_mask
@@ -29,9 +30,11 @@ RELEASED_NAMES = {
 def gram(second: Tensor) -> Tensor:
     """The `(N, C, C)` float32 cosines between the channels of `(N, h, w, C)` features."""
     with torch.autocast(second.device.type, enabled=False):
-        channels = second.flatten(1, 2).float()
-        lengths = channels.norm(dim=1)
-        return channels.mT @ channels / (lengths[:, :, None] * lengths[:, None] + 1e-7)
+        products = torch.stack(
+            [linear(channels, channels) for channels in second.flatten(1, 2).mT.float().contiguous()]
+        )
+        lengths = products.diagonal(dim1=1, dim2=2).sqrt()
+        return products / (lengths[:, :, None] * lengths[:, None] + 1e-7)
 
 
 class ASPP(nn.Module):

@@ -35,13 +35,22 @@ def base_stages(benchmark: str) -> dict[str, Stage]:
     return {"paper": paper, "quick": quick}
 
 
+class GlobalPool(nn.Module):
+    """Adaptive pooling to one cell, which in bf16 would first copy its whole input to float32."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return functional.avg_pool2d(maps, (maps.shape[2], maps.shape[3]))
+
+
 class PyramidHead(nn.Module):
     """Pyramid pooling and a classifier: F4 to logits of the background and each base class."""
 
     def __init__(self, inputs: int, base_classes: int) -> None:
         super().__init__()
         self.pyramid = nn.ModuleList(
-            nn.Sequential(nn.AdaptiveAvgPool2d(bins), *conv_relu(inputs, inputs // 4, norm=True))
+            nn.Sequential(
+                nn.AdaptiveAvgPool2d(bins) if bins > 1 else GlobalPool(), *conv_relu(inputs, inputs // 4, norm=True)
+            )
             for bins in (1, 2, 3, 6)
         )
         self.classifier = classifier(2 * inputs, 512, base_classes + 1, norm=True)

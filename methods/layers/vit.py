@@ -1,6 +1,9 @@
 """A timm ViT or DeiT, cut to its first blocks."""
 
+from typing import Any
+
 import timm
+import torch
 from pydantic import PositiveInt
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
@@ -12,6 +15,8 @@ from registry import UserError
 
 VIT_S = "vit_small_patch16_224.augreg_in21k_ft_in1k"
 DEIT_B = "deit_base_distilled_patch16_384.fb_in1k"
+MOST_SCORES = 2**26
+"""The most attention scores that are held at once."""
 
 
 class ViTSettings(TimmSettings):
@@ -24,6 +29,15 @@ class ViTSettings(TimmSettings):
 
     backbone: str = VIT_S
     depth: PositiveInt | None = None
+
+
+class Gelu(nn.GELU):
+    """Works in place where no gradient needs its input, which is the largest tensor in a block."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return (
+            super().forward(input) if input.requires_grad else torch.ops.aten.gelu_(input, approximate=self.approximate)
+        )
 
 
 class ViT(TimmEncoder):
@@ -55,6 +69,10 @@ class ViT(TimmEncoder):
         for module in model.modules():
             if type(module) is nn.Linear:
                 module.__class__ = Linear
+            elif type(module) is nn.GELU:
+                module.__class__ = Gelu
+            elif getattr(module, "fused_attn", False):
+                module.register_forward_pre_hook(_choose_attention)
 
     def adapt(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         prefix = 0 if self.model.no_embed_class else self.model.num_prefix_tokens
@@ -72,6 +90,13 @@ class ViT(TimmEncoder):
         """`(N, 3, H, W)` RGB in [0, 1] to `(N, h, w, C)`."""
         tokens = self.model.norm(self.model.blocks(self.embed(images)))
         return tokens[:, self.model.num_prefix_tokens :].unflatten(1, (self.grid, self.grid))
+
+
+def _choose_attention(module: Any, inputs: tuple[Tensor, ...]) -> None:
+    """Without AMX, torch's fused kernel ignores a CPU's bf16 instructions, and plain products take half its time."""
+    images, tokens, _ = inputs[0].shape
+    mixed = inputs[0].is_cpu and torch.is_autocast_enabled("cpu") and not torch.cpu._is_amx_tile_supported()
+    module.fused_attn = not mixed or images * module.num_heads * tokens**2 > MOST_SCORES
 
 
 def _default_depth(name: str, blocks: int) -> int:
