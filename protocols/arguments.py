@@ -1,12 +1,13 @@
 """Command-line flags for the fields of `Options`, which every command spells the same way."""
 
 import argparse
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from protocols.options import Options
 from registry import UserError
+from registry.command import exit_status
 
 FLAGS = {"settings": "--set", "validation": "--validate"}
 """The options whose flag is not their own name."""
@@ -37,12 +38,13 @@ def add_options(parser: argparse.ArgumentParser, names: Iterable[str], **helps: 
         parser.add_argument(_flag(name), dest=name, help=helps.get(name, f"{field.description}{shown}"), **details)
 
 
-def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> dict[str, Any]:
-    """What the user gave, by name."""
-    return vars(parser.parse_args(argv))
+def perform(parser: argparse.ArgumentParser, argv: Sequence[str] | None, command: Callable[..., object]) -> int:
+    """Calls the command with what the user gave, as keywords, and returns its exit status."""
+    arguments = vars(parser.parse_args(argv))
+    return exit_status(lambda: command(**_checked(arguments)))
 
 
-def checked(arguments: dict[str, Any]) -> dict[str, Any]:
+def _checked(arguments: dict[str, Any]) -> dict[str, Any]:
     """The arguments, with the options among them validated and typed. An error names the flag."""
     given = {name: value for name, value in arguments.items() if name in Options.model_fields}
     if "settings" in given:

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from protocols.arguments import add_options, checked, new_parser, parse
+from protocols.arguments import add_options, new_parser, perform
 from protocols.options import Options
-from registry.command import exit_status
 from registry.errors import NoData, UserError
 from reports.terminal import aligned
 
@@ -130,8 +129,7 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
     parser.add_argument("--protocol", required=True, metavar="NAME", help="such as isaid-1shot, or a YAML file")
     parser.add_argument("--overlays", metavar="FOLDER", help="draw each class's masks, boxes and scribbles there")
     add_options(parser, OPTIONS, settings="a rule (protocol.min_area=1)", folds="the folds to show (default: all)")
-    arguments = parse(parser, argv)
-    return exit_status(lambda: check(**checked(arguments)).show())
+    return perform(parser, argv, lambda **given: check(**given).show())
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ class Hardware:
                     device := torch.device("cuda", team.LOCAL_RANK if name == "cuda" else device.index)
                 )
             torch.zeros(1, device=device).item()
-        except (RuntimeError, AssertionError, ImportError) as error:
+        except (RuntimeError, AssertionError, AttributeError, ImportError) as error:
             cause = str(error).partition("\n")[0][:120].rstrip(".")
             raise UserError(
                 f"Cannot use --device {name} ({cause}). Use --device cpu, or a GPU that is there."

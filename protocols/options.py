@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, field_validator
 
 from registry.errors import UserError, unknown
 from registry.records import Record
@@ -64,6 +64,11 @@ class Options(Record):
     report: bool = Field(False, description="also save example episodes, and write the figures and report.html")
     intervals: bool = Field(False, description="show 95 percent intervals in the tables")
     published: bool = Field(False, description="quote the published scores in the tables")
+
+    @field_validator("checkpoint", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, Path) else value
 
     @property
     def overrides(self) -> dict[str, Any]:

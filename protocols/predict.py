@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from protocols.arguments import MANY, add_options, checked, new_parser, parse, several
+from protocols.arguments import MANY, add_options, new_parser, perform, several
 from protocols.console import progress
 from protocols.inference import outputs
 from protocols.inference.predictor import OPTIONS, Predictor
 from protocols.inference.supports import Source, Support
 from registry import UserError
-from registry.command import exit_status
 
 __all__ = ["Predictor", "Support", "predict"]
 
@@ -59,7 +58,7 @@ def predict(
     return written
 
 
-def _command(arguments: dict[str, Any]) -> None:
+def _command(**arguments: Any) -> None:
     supports = [Support(image, mask) for image, mask in arguments.pop("support", ())]
     supports += [Support(image, scribble=strokes) for image, strokes in arguments.pop("scribble", ())]
     boxes = defaultdict(list)
@@ -69,7 +68,7 @@ def _command(arguments: dict[str, Any]) -> None:
         except ValueError:
             raise UserError(f"--box {image} {' '.join(box)} needs four numbers after the image. Correct it.") from None
     supports += [Support(image, boxes=own) for image, own in boxes.items()]
-    written = predict(supports, **checked(arguments))
+    written = predict(supports, **arguments)
     print(f"{len(written):,} {'masks' if written[1:] else 'mask'} in {written[0].parent}, with overlays in overlays/.")
 
 
@@ -96,8 +95,7 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
     add("--range", nargs=2, metavar=("BLACK", "WHITE"), help="(default: for over 8 bits, percentiles 2 and 98)")
     helps = {"checkpoint": "trained weights", "settings": "a method's setting", "precision": "(default: fp32)"}
     add_options(parser, OPTIONS, **helps, batch_size="tiles in a batch (default: 8 on a CPU, 32 on a GPU)")
-    arguments = parse(parser, argv)
-    return exit_status(lambda: _command(arguments))
+    return perform(parser, argv, _command)
 
 
 if __name__ == "__main__":

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from protocols.arguments import add_options, checked, new_parser, parse
+from protocols.arguments import add_options, new_parser, perform
 from protocols.options import Options
 from registry import UserError
-from registry.command import exit_status
 from registry.errors import unknown
 
 BENCHMARK_OF = {
@@ -80,10 +79,10 @@ def prepare(
     return folder
 
 
-def _command(arguments: dict[str, Any]) -> None:
+def _command(**arguments: Any) -> None:
     from protocols.check import check
 
-    folder = prepare(**checked(arguments))
+    folder = prepare(**arguments)
     benchmark = BENCHMARK_OF.get(arguments["dataset"], arguments["dataset"])
     skip = {"protocol.unpaired": "skip"} if arguments.get("skip_unpaired") else {}
     check(f"{benchmark}-1shot", data=folder, settings=skip).show()
@@ -101,8 +100,7 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
     parser.add_argument("--mirror", metavar="URL", help="fetch them from this folder instead")
     parser.add_argument("--skip-unpaired", action="store_true", help="leave out scenes that lack an image or a mask")
     add_options(parser, ["workers"], workers="threads, each with one scene in memory (default: the cores, up to 8)")
-    arguments = parse(parser, argv)
-    return exit_status(lambda: _command(arguments))
+    return perform(parser, argv, _command)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from protocols.arguments import MANY, add_options, checked, new_parser, parse, several
+from protocols.arguments import MANY, add_options, new_parser, perform, several
 from protocols.options import REPEATS, Options
 from registry import UserError
-from registry.command import exit_status
 from registry.profiles import Profile
 from reports.costs import component_table, cost_tables
 from reports.tables import write_tables
@@ -55,8 +54,8 @@ def profile(
     return profiles
 
 
-def _command(arguments: dict[str, Any]) -> None:
-    profiles = profile(**checked(arguments))
+def _command(**arguments: Any) -> None:
+    profiles = profile(**arguments)
     print("", *map(as_text, [*map(component_table, profiles), *cost_tables(profiles)]), sep="\n\n")
     print(f"\nTables: {Path(arguments.get('out', 'runs')) / 'tables'}")
 
@@ -68,8 +67,7 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
     parser.add_argument("--protocol", dest="protocols", **MANY, metavar="NAME", help="(default: isaid-1shot)")
     parser.add_argument("--repeats", type=int, metavar="N", help=f"episodes to time (default: {REPEATS})")
     add_options(parser, OPTIONS, precision="(default: fp32)", out="where profiles and tables go (default: runs)")
-    arguments = parse(parser, argv)
-    return exit_status(lambda: _command(arguments))
+    return perform(parser, argv, _command)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from protocols import team
-from protocols.arguments import MANY, add_options, checked, new_parser, parse, several
+from protocols.arguments import MANY, add_options, new_parser, perform, several
 from protocols.options import Options
 from registry import BENCHMARKS, METHODS, UserError
-from registry.command import exit_status
 from registry.results import Result
 from reports.comparison import Style, table_key, tables_of
 from reports.tables import write_tables
@@ -97,6 +96,13 @@ def _listing() -> str:
     )
 
 
+def _command(**arguments: Any) -> None:
+    if "list" in arguments:
+        print(_listing())
+    else:
+        run(**arguments, show=True)
+
+
 def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.run") -> int:
     """The command line."""
     parser = new_parser(program, __doc__)
@@ -106,8 +112,7 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
     parser.add_argument("--study", **names, help="named sweeps, or YAML files of your own")
     parser.add_argument("--list", action="store_true", help="show the methods, the protocols and the studies")
     add_options(parser, Options.model_fields)
-    arguments = parse(parser, argv)
-    return exit_status(lambda: print(_listing()) if "list" in arguments else run(**checked(arguments), show=True))
+    return perform(parser, argv, _command)
 
 
 if __name__ == "__main__":

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from protocols.arguments import add_options, checked, new_parser, parse
+from protocols.arguments import add_options, new_parser, perform
 from protocols.options import EPISODE_OPTIONS, Options
 from protocols.run import tabulate
 from registry import UserError
-from registry.command import exit_status
 from registry.results import Result
 
 OPTIONS = (*EPISODE_OPTIONS, "backbone", "out")
@@ -47,8 +46,7 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
     parser.add_argument("--masks", required=True, metavar="FOLDER", help="holds the mask of each episode")
     parser.add_argument("--name", required=True, help="the model's name in tables")
     add_options(parser, OPTIONS, settings="a rule, as in the export", backbone="the name by which tables group the row")
-    arguments = parse(parser, argv)
-    return exit_status(lambda: score(**checked(arguments), show=True))
+    return perform(parser, argv, lambda **given: score(**given, show=True))
 
 
 if __name__ == "__main__":

@@ -244,7 +244,7 @@ def test_any_method_predicts_what_the_benchmark_counts(name, bench, monkeypatch)
     (result,), job = bench.run(name, episodes=1), bench.job(name, episodes=1)
     (episode,), split = job.lists[0].episodes, job.fold.protocol.test.split
     trained = list(bench.out.glob(f"checkpoints/{name}/*/*/weights.safetensors"))
-    options = {"checkpoint": str(trained[0])} if trained else {"settings": small(name)}
+    options = {"checkpoint": trained[0]} if trained else {"settings": small(name)}
     others = job.fold.test_sampler.unlabelled(episode, result.model.unlabelled, "class")
     shots = [(split.files[each][0], split.mask(each, episode.class_id)) for each in episode.supports]
     found = Predictor(shots, name, unlabelled=[split.files[each][0] for each in others], **options)(

@@ -10,8 +10,11 @@ from protocols.checkpoints import Training
 from protocols.scoring import Progress
 from protocols.train import Position
 from registry.episodes import EpisodeList
+from registry.examples import Examples
 from registry.metrics import score
+from registry.profiles import Profile
 from registry.results import Result
+from registry.studies import StudyRun
 
 STORED = Path(__file__).parent / "stored"
 
@@ -23,6 +26,21 @@ def test_format_1_opens_whole(kind, name):
     file = STORED / f"{name}-1.json"
     kept = kind.load(file).model_dump(mode="json", exclude_unset=True)
     assert {"format": 1, **kept} == json.loads(file.read_text())
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (Result, "result-2"),
+        (Progress, "progress-2"),
+        (Profile, "profile-1"),
+        (StudyRun, "study-1"),
+        (Examples, "examples-1"),
+    ],
+)
+def test_the_present_formats_open_whole(kind, name):
+    file = STORED / f"{name}.json"
+    assert json.loads(kind.load(file).to_json()) == json.loads(file.read_text())
 
 
 def test_a_stored_result_still_follows_from_its_counts_and_episodes():

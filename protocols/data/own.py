@@ -6,22 +6,19 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 from protocols.benchmark import Benchmark, Folds, Part, Rules, divide, number_classes
 from protocols.data import legend
 from protocols.data.description import Description, Files
-from protocols.data.instances import Instances, InstanceSplit
-from protocols.data.layout import by_stem, image_files, listed_pairs, locate, paired, plain_name, read_names, unpaired
+from protocols.data.instances import InstanceSplit
+from protocols.data.layout import plain_name
 from protocols.data.mmseg import MmsegData
-from protocols.images import SUFFIXES
+from protocols.data.sources import Sources
 from protocols.sampling import draw_seed
 from protocols.splits import BinarySplit, Index, MappedSplit, Pairs, Split
 from registry import BENCHMARKS, IGNORE, UserError
 from registry.errors import NoData, unknown
 from registry.storage import digest
-
-Item = TypeVar("Item")
 
 
 class OwnBenchmark(Benchmark):
@@ -34,8 +31,9 @@ class OwnBenchmark(Benchmark):
 
     def __init__(self, file: Path, data: Path) -> None:
         self.file, self.described = file, Description.of(file)
-        described, self._read = self.described, dict[Path, Instances]()
-        self._places = [start / Path(plain_name(described.root)).expanduser() for start in (file.parent, data)]
+        described = self.described
+        places = [start / Path(plain_name(described.root)).expanduser() for start in (file.parent, data)]
+        self._sources = Sources(places, crowds=described.like != "coco")
         self.name = described.name or file.stem
         self.title, self.dataset, self.recipes_of = described.title or self.name, "own", "own"
         with self._naming_the_file():
@@ -76,75 +74,18 @@ class OwnBenchmark(Benchmark):
 
     @cached_property
     def _mmseg(self) -> MmsegData:
-        return MmsegData(self._path("mmseg", self.described.mmseg), [*self._places, Path()])
-
-    def _path(self, key: str, text: str | None) -> Path:
-        if text is None:
-            raise UserError(f"'{key}' is missing. Give 'images' with 'masks' or 'annotations', or else 'list'.")
-        relative = str(Path(plain_name(text)).expanduser())
-        if (path := locate(self._places, relative, text)) is None:
-            raise UserError(f"'{key}' names {self._places[0] / relative}, which is not there. Correct the path.")
-        if path.is_dir() != (key in ("images", "masks")):
-            raise UserError(
-                f"'{key}' names {path}, which is not a {'file' if path.is_dir() else 'folder'}. Correct it."
-            )
-        return path
-
-    def _instances(self, files: Files) -> Instances:
-        file = self._path("annotations", files.annotations)
-        return self._read.setdefault(file, Instances(file, crowds=self.dataset != "coco"))
+        return MmsegData(self._sources.path("mmseg", self.described.mmseg), [*self._sources.places, Path()])
 
     def _split(self, files: Files) -> Split:
-        if not files.annotations:
-            return self._masks(*self._pairs(files, skip=self.rules.unpaired == "skip"))
-        folder, instances = self._path("images", files.images), self._instances(files)
-        pairs = self._chosen(files, instances.files(folder, skip=self.rules.unpaired == "skip"))
-        return InstanceSplit(self.dataset, folder, pairs, self.classes, {}, instances)
+        folder, pairs = self._sources.pairs(files, skip=self.rules.unpaired == "skip")
+        if files.annotations:
+            return InstanceSplit(self.dataset, folder, pairs, self.classes, {}, self._sources.instances(files))
+        return self._masks(folder, pairs)
 
     def _masks(self, folder: Path, pairs: Pairs) -> Split:
         if self._legend.binary:
             return BinarySplit(self.dataset, folder, pairs, self.classes, {}, dict.fromkeys(pairs, 1))
         return MappedSplit(self.dataset, folder, pairs, *self._legend[:3])
-
-    def _pairs(self, files: Files, *, skip: bool) -> tuple[Path, Pairs]:
-        if files.list:
-            listed = self._path("list", files.list)
-            return listed.parent, self._chosen(files, listed_pairs(listed, [*self._places, listed.parent], skip=skip))
-        folder, masks = self._path("images", files.images), self._mask_files(files)
-        taken = set(masks.values())
-        present = {name: file for name, file in image_files(folder, deep=True).items() if file not in taken}
-        images = by_stem(present, files.image_suffix)
-        if not images:
-            raise UserError(f"{folder} holds no images apart from masks. Correct 'images', or give 'mask_suffix'.")
-        if images.keys().isdisjoint(masks):
-            raise UserError(
-                f"No mask is named like an image: there are {next(iter(images.values()))} and "
-                f"{next(iter(masks.values()))}. Give what their names add as 'mask_suffix' or 'image_suffix'."
-            )
-        if files.names:
-            images = self._chosen(files, images)
-            masks = {name: file for name, file in masks.items() if name in images}
-        return folder, paired(images, masks, skip=skip)
-
-    def _mask_files(self, files: Files) -> dict[str, Path]:
-        folder, tail = self._path("masks", files.masks), files.mask_suffix
-        found = {name: file for name, file in image_files(folder, deep=True).items() if file.stem.endswith(tail)}
-        if not tail and files.images and self._path("images", files.images).samefile(folder):
-            found = {name: file for name, file in found.items() if file.suffix.lower() == ".png"}
-        if not found:
-            raise UserError(f"{folder} holds no masks{f' named …{tail}' if tail else ''}. Correct 'masks'.")
-        return by_stem(found, tail)
-
-    def _chosen(self, files: Files, found: Mapping[str, Item]) -> dict[str, Item]:
-        """Those that the `names` file lists, with or without their extension."""
-        if not files.names:
-            return dict(found)
-        listed = self._path("names", files.names)
-        known = {_stem(name): name for name in found} | {name: name for name in found}
-        names = {name: known.get(name) or known.get(_stem(name)) for name in read_names(listed)}
-        absent = [f"{listed} names {name}, which has no labelled image" for name, match in names.items() if not match]
-        unpaired(absent, skip=self.rules.unpaired == "skip")
-        return {match: found[match] for match in names.values() if match}
 
     def _find_legend(self, like: Benchmark | None) -> legend.Legend:
         described = self.described
@@ -157,7 +98,7 @@ class OwnBenchmark(Benchmark):
             raise UserError("'like' brings its own classes. Remove 'classes' or 'like'.")
         stated = legend.stated(described.classes) if described.classes else None
         found = dict.fromkeys(
-            name for each in sections if each.annotations for name in self._instances(each).categories
+            name for each in sections if each.annotations for name in self._sources.instances(each).categories
         )
         if like:
             if strays := [name for name in found if name not in like.classes.values()]:
@@ -171,14 +112,9 @@ class OwnBenchmark(Benchmark):
         if stated and len(stated.classes) > 1:
             return stated
         survey = legend.Survey.of(
-            mask for files in sections if not files.annotations for mask in self._label_files(files)
+            mask for files in sections if not files.annotations for mask in self._sources.masks(files)
         )
         return stated._replace(binary=survey.binary) if stated else legend.derived(survey)
-
-    def _label_files(self, files: Files) -> list[Path]:
-        if files.list:
-            return [mask for _, mask in self._pairs(files, skip=True)[1].values()]
-        return list(self._mask_files(files).values())
 
     def _folds(self, classes: Mapping[int, str]) -> Folds:
         folds = self.described.folds or min(3, len(classes))
@@ -193,10 +129,6 @@ class OwnBenchmark(Benchmark):
         if not all(folds) or len(set(names)) < len(names):
             raise UserError("A fold is empty, or a class is in two folds. List each tested class once.")
         return tuple(tuple(sorted(by_name[name] for name in fold)) for fold in folds)
-
-
-def _stem(name: str) -> str:
-    return name.rpartition(".")[0] if name.lower().endswith(tuple(SUFFIXES)) else name
 
 
 def _held_out(index: Index, share: float, seed: int) -> set[str]:
