@@ -44,7 +44,7 @@ def _announce(jobs: Sequence[Job], hardware: Hardware) -> None:
         say(f"Recipe paper is meant for a GPU, and --recipe quick for a CPU. Timing a few steps of {first.plan.title}.")
     for place, plan in enumerate(first.plan.stages):
         network, left = building.blank(first.model, plan).to(hardware.device), 0
-        for job in jobs:
+        for job in reversed(jobs):  # so that the timed lessons are those that the network was built for
             lessons = lessons_for(network, job.fold, plan.stage, job.train_seed, hardware)
             length = plan.stage.length(lessons.images)
             left += length - _steps_taken(job, place, length)

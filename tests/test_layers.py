@@ -10,6 +10,7 @@ from torch.nn import functional
 from methods.layers import losses
 from methods.layers.cnn import CNN, CNNSettings
 from methods.layers.linear import Linear, linear
+from methods.layers.losses import boundary_closeness
 from methods.layers.matching import resize, support_cells, to_grid
 from methods.layers.prior import prior_mask, soft_mask, target_cells
 from methods.layers.pspnet import PyramidHead
@@ -184,3 +185,8 @@ def test_convolutions_still_learn_under_frozen_batch_norm():
             module.requires_grad_(False)
     encoder.middle(torch.rand(1, 3, 32, 32))[1].sum().backward()
     assert next(encoder.parameters()).grad.any()
+
+
+def test_a_mask_without_a_boundary_has_no_boundary_weight(monkeypatch):
+    monkeypatch.setattr("cv2.distanceTransform", lambda away, *_: np.full(away.shape, 3e38, np.float32))
+    assert not boundary_closeness(torch.zeros(1, 4, 4, dtype=torch.long)).any()

@@ -164,6 +164,11 @@ def test_coco_json_trains_bam_and_an_edit_starts_a_new_table(bench, data):
     assert "a user's protocol" in read_csv(bench.out / "tables/mine.csv")[0]["Measured"]
 
 
+def test_folds_of_unequal_size_each_train_their_own_base_learner(bench, data):
+    file = lines(data / "mine.yaml", [FOLDERS, LISTED, "folds: [[no, 007], [été]]"])
+    assert [len(result.protocol.classes) for result in bench.run("bam", protocol=file, folds=[0, 1])] == [2, 1]
+
+
 def test_a_list_can_take_a_benchmarks_classes_and_recipes(published, tmp_path):
     official = Protocol("pascal-1shot", published, {})
     lines(tmp_path / "val.txt", [f"{image} {mask}" for image, mask in official.test.split.files.values()])

@@ -20,7 +20,8 @@ def boundary_closeness(masks: Tensor) -> Tensor:
         around = cv2.boxFilter(target, -1, (3, 3), normalize=False, borderType=cv2.BORDER_CONSTANT)
         away = ((around == 0) | (around == 9)).astype(np.uint8)
         distance = cv2.distanceTransform(away, cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
-        squared = np.square(distance).round()  # whole numbers; OpenCV's last bits vary from call to call
+        # Squares are whole numbers, where OpenCV's last bits vary. Without a boundary, some builds give 3e38.
+        squared = np.square(distance.clip(max=1e4)).round()
         maps.append(np.exp(-np.sqrt(squared) / 25))
     return torch.from_numpy(np.stack(maps)).to(masks.device)
 
