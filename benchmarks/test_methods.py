@@ -40,7 +40,7 @@ def evaluation(job, network, hardware, precision="fp32", limit=None):
     """The work from the first image read to the last count, with an empty cache. A GPU loads its kernels before."""
     episodes = [episode for each in job.lists for episode in each.episodes][:limit]
     if hardware.device.type != "cpu":
-        list(evaluate(network, job.fold, episodes[: hardware.batch_size], hardware, precision))
+        list(evaluate(network, job.fold, episodes[: hardware.batch_for(network.frame.size)], hardware, precision))
     return lambda: sum(map(len, evaluate(network, job.fold, episodes, hardware, precision)))
 
 

@@ -39,7 +39,7 @@ def new_profile(model: Model, benchmark: str, options: Options, repeats: int) ->
     with hardware.explaining_memory():
         method: Method = building.blank(model).to(hardware.device).eval()
         size, others = method.frame.size, method.unlabelled.count
-        images = [_scene(number, size) for number in range(model.shots + others + hardware.batch_size)]
+        images = [_scene(number, size) for number in range(model.shots + others + hardware.batch_for(size))]
         supports, rest = images[: model.shots], [pixels for pixels, _ in images[model.shots :]]
         unlabelled, queries = rest[:others], rest[others:]
 

@@ -22,14 +22,14 @@ class Hardware:
 
     Attributes:
         device: Where networks run.
-        batch_size: Episodes in an evaluation batch.
+        batch_size: Episodes in an evaluation batch, if the user chose that.
         workers: Loading threads.
         cache_bytes: The feature cache's budget.
         disk_bytes: The budget for the training features that overflow it.
     """
 
     device: torch.device
-    batch_size: int = 8
+    batch_size: int | None = None
     workers: int = 0
     cache_bytes: int = 0
     disk_bytes: int = 0
@@ -51,10 +51,9 @@ class Hardware:
                 f"Cannot use --device {name} ({cause}). Use --device cpu, or a GPU that is there."
             ) from None
         _reuse_freed_memory()
-        batch_size = options.batch_size or (8 if device.type == "cpu" else 32)
         # A GPU encodes an image sooner than a disk returns its features.
         disk = 64 * (device.type == "cpu") if options.disk_cache_gb is None else options.disk_cache_gb
-        return cls(device, batch_size, options.workers, options.cache_mb * 2**20, disk * 2**30 // team.SIZE)
+        return cls(device, options.batch_size, options.workers, options.cache_mb * 2**20, disk * 2**30 // team.SIZE)
 
     @property
     def name(self) -> str:
@@ -65,6 +64,11 @@ class Hardware:
         if self.device.type != "cpu":
             return f"{self.device}{processes}"
         return f"{_cpu_info().get('model name') or platform.machine()}, {torch.get_num_threads()} threads{processes}"
+
+    def batch_for(self, side: int) -> int:
+        """Episodes in a batch of inputs of that side. By default, larger ones come fewer, to bound memory."""
+        usual = 8 if self.device.type == "cpu" else 32
+        return self.batch_size or max(1, min(usual, usual * 256**2 // side**2))
 
     def synchronise(self) -> None:
         """Waits until the device has done all that it was given."""

@@ -48,7 +48,7 @@ class Options(Record):
     )
     device: str = Field("auto", description="cpu, cuda or cuda:N; auto takes a GPU if there is one")
     batch_size: int | None = Field(
-        None, ge=1, le=4096, description="episodes in an evaluation batch (default: 8 on a CPU, 32 on a GPU)"
+        None, ge=1, le=4096, description="episodes in an evaluation batch (default: up to 8, or 32 on a GPU)"
     )
     workers: int = Field(
         default_factory=lambda: min(8, os.cpu_count() or 1),

@@ -94,7 +94,7 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
     add("--bands", nargs="+", metavar="N", help="the bands to show as red, green and blue, from 1, or one as grey")
     add("--range", nargs=2, metavar=("BLACK", "WHITE"), help="(default: for over 8 bits, percentiles 2 and 98)")
     helps = {"checkpoint": "trained weights", "settings": "a method's setting", "precision": "(default: fp32)"}
-    add_options(parser, OPTIONS, **helps, batch_size="tiles in a batch (default: 8 on a CPU, 32 on a GPU)")
+    add_options(parser, OPTIONS, **helps, batch_size="tiles in a batch (default: up to 8, or 32 on a GPU)")
     return perform(parser, argv, _command)
 
 

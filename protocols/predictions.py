@@ -33,9 +33,10 @@ def predictions(
     """The episodes in that order, batch by batch."""
     split = fold.protocol.test.split
     loader = Loader(method.eval(), split, fold.test_sampler, supports=fold.protocol.supports)
-    batches = chunks([loader.cast(episode, method.unlabelled) for episode in episodes], hardware.batch_size)
+    size = hardware.batch_for(method.frame.size)
+    batches = chunks([loader.cast(episode, method.unlabelled) for episode in episodes], size)
     schedule = schedule_of(batches)
-    steps = Steps(method, hardware.device, FeatureCache(hardware.cache_bytes, schedule), hardware.batch_size)
+    steps = Steps(method, hardware.device, FeatureCache(hardware.cache_bytes, schedule), size)
 
     def needs(number: int) -> list[Use | Episode]:
         uses = [use for cast in batches[number] for use in cast.uses]

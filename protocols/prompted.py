@@ -45,7 +45,7 @@ class Prompted:
             for place, pixels in enumerate(map(frame.image, unlabelled))
         }
         for_good = FeatureCache(sys.maxsize, {use: [1] for use in (*self._supports, *self._unlabelled)})
-        self._steps = Steps(method, hardware.device, for_good, hardware.batch_size)
+        self._steps = Steps(method, hardware.device, for_good, hardware.batch_for(frame.size))
 
     def encoded(self, queries: Sequence[np.ndarray]) -> Episodes:
         """An episode for each of the `(H, W, 3)` uint8 images."""

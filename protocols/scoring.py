@@ -134,7 +134,7 @@ def _save(
         model,
         job.fold,
         episodes,
-        provenance(hardware.name, job.options.precision, hardware.batch_size, seconds, short),
+        provenance(hardware.name, job.options.precision, hardware.batch_for(method.frame.size), seconds, short),
         [outcome.counts for outcome in listed],
         _mean_similarity(listed),
     )

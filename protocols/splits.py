@@ -13,7 +13,7 @@ from protocols.console import in_threads
 from protocols.images import read_image
 from protocols.masks import Colours, count_labels, read_binary, read_labels
 from registry import IGNORE, UserError
-from registry.storage import Memo, digest, stamp
+from registry.storage import Memo, bulk_loading, digest, stamp
 
 INDEX_REVISION = 3
 """Raise it when a reader decodes the same file differently, so that kept indexes are made again."""
@@ -139,8 +139,9 @@ class Index:
     def of(cls, split: Split) -> "Index":
         """Indexes the files that are new or have changed since the last run; the rest come from the cache folder."""
         memo = Memo("indexes", [INDEX_REVISION, str(split.folder.resolve()), split.reading])
-        known, stamped = memo.get() or {}, cache(stamp)
-        stamps = {name: [stamped(file) for file in split.files[name]] for name in sorted(split.files)}
+        with bulk_loading():
+            known, stamped = memo.get() or {}, cache(stamp)
+            stamps = {name: [stamped(file) for file in split.files[name]] for name in sorted(split.files)}
         keys = {name: f"{name}\n{os.path.abspath(split.files[name][0])}" for name in stamps}  # noqa: PTH100
         if stale := [name for name, key in keys.items() if key not in known or known[key][0] != stamps[name]]:
             try:
@@ -148,8 +149,9 @@ class Index:
                     known[keys[name]] = [stamps[name], *entry]
             finally:
                 memo.put(known)
-        areas, *digests = ({name: known[key][place] for name, key in keys.items()} for place in range(1, 5))
-        return cls(split, {name: dict(pairs) for name, pairs in areas.items()}, *digests)
+        with bulk_loading():
+            areas, *digests = ({name: known[key][place] for name, key in keys.items()} for place in range(1, 5))
+            return cls(split, {name: dict(pairs) for name, pairs in areas.items()}, *digests)
 
 
 def check_sizes(files: tuple[Path, Path], image: np.ndarray, labels: np.ndarray) -> None:

@@ -1,7 +1,7 @@
 """Methods and benchmarks by name.
 
 Entries are found by reading source files, so listing them imports neither mmengine nor torch, and a new file needs no
-edit elsewhere. A module is imported when its entry is first asked for, and registers itself in an mmengine registry.
+edit elsewhere. A module is imported when its entry is first asked for.
 """
 
 import ast
@@ -46,13 +46,17 @@ class Catalogue:
         self.kind = kind
         self.package = package
         self._folders: set[Path] = set()
+        self._classes: dict[str, type] = {}
 
-    @cached_property
+    @property
     def mmengine(self) -> Any:
-        """The `mmengine.Registry` that holds the classes imported so far."""
+        """The classes imported so far, as an `mmengine.Registry`. Importing that would double a short run's time."""
         from mmengine.registry import Registry
 
-        return Registry(self.kind, scope="fssbench")
+        registry = Registry(self.kind, scope="fssbench")
+        for name, cls in self._classes.items():
+            registry.register_module(name, module=cls)
+        return registry
 
     @cached_property
     def entries(self) -> dict[str, Entry]:
@@ -71,11 +75,11 @@ class Catalogue:
 
         def decorate(cls: Class) -> Class:
             self._add(self.entries, Entry(name, _first_line(cls.__doc__), cls.__module__))
-            if name in self.mmengine.module_dict:
+            if name in self._classes:
                 raise UserError(f"The {self.kind} '{name}' is registered twice in {cls.__module__}. Rename one.")
             if self.kind == "method":
                 fingerprint(cls)
-            self.mmengine.register_module(name, module=cls)
+            self._classes[name] = cls
             return cls
 
         return decorate
@@ -104,7 +108,7 @@ class Catalogue:
     def get(self, name: str) -> Any:
         """The class of that name, imported on first use."""
         entry = self.entry(name)
-        classes = self.mmengine.module_dict  # Registry.get would import torch
+        classes = self._classes
         if name not in classes:
             try:
                 self._import(entry)

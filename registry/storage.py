@@ -1,5 +1,6 @@
 """Atomic writes, versioned JSON files and digests."""
 
+import gc
 import hashlib
 import json
 import os
@@ -35,6 +36,18 @@ def discard_partial(folder: Path) -> None:
     """Removes what killed writers left in a folder. Call it only while no other process can write there."""
     for scratch in folder.glob(".*.partial"):
         scratch.unlink()
+
+
+@contextmanager
+def bulk_loading() -> Iterator[None]:
+    """Pauses the garbage collector, which would walk all that is loaded so far again and again."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def write_text(path: Path, text: str) -> None:

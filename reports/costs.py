@@ -58,7 +58,7 @@ def cost_tables(profiles: Iterable[Profile]) -> list[Table]:
             Line(
                 (backbone_name(each.settings), profile_label(each), str(each.size), str(each.shots)),
                 [Estimate(cost(each)) for _, cost in COSTS.values()],
-                [f"With {each.unlabelled} unlabelled images."] * bool(each.unlabelled),
+                [f"Unlabelled images in an episode: {each.unlabelled}."] * bool(each.unlabelled),
             )
             for each in group
         ]

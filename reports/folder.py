@@ -1,13 +1,12 @@
 """Reads what runs left in an output folder."""
 
-import gc
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from registry import UserError
 from registry.profiles import Profile
 from registry.results import Result
-from registry.storage import Stored
+from registry.storage import Stored, bulk_loading
 from registry.studies import StudyRun
 
 Kind = TypeVar("Kind", bound=Stored)
@@ -37,18 +36,14 @@ def read_folder(path: Path) -> Folder:
     return Folder(path, [*results.values()], [*profiles.values()], _read(StudyRun, path / "studies", faults), faults)
 
 
+@bulk_loading()
 def _read(kind: type[Kind], folder: Path, faults: list[str]) -> list[Kind]:
-    records, collecting = [], gc.isenabled()
-    gc.disable()  # it would walk the counts of all earlier files again and again, which takes longer than reading them
-    try:
-        for file in sorted(folder.rglob("[!.]*.json")):
-            try:
-                records.append(kind.load(file))
-            except UserError as error:
-                faults.append(str(error))
-            except OSError as error:
-                faults.append(f"{file} cannot be read ({error.strerror}). Restore it, or move it away.")
-    finally:
-        if collecting:
-            gc.enable()
+    records = []
+    for file in sorted(folder.rglob("[!.]*.json")):
+        try:
+            records.append(kind.load(file))
+        except UserError as error:
+            faults.append(str(error))
+        except OSError as error:
+            faults.append(f"{file} cannot be read ({error.strerror}). Restore it, or move it away.")
     return records

@@ -103,8 +103,9 @@ def study_table(study: Study, style: Style) -> Table:
     caption += [f"{min(shots)}-shot."] * (len(shots) == 1) + [f"Backbone: {min(backbones)}."] * (len(backbones) == 1)
     caption += [*shared, *[INTERVALS] * style.intervals]
     caption += [f"FPS: one uncached episode at a time on {' and '.join(sorted(devices))}."] * ("fps" in layout.columns)
+    alike = all(result.protocol.changes == results[0].protocol.changes for result in results)
     return Table(
-        study.name, " ".join(caption), study.key, layout.headers, list(columns.values()), lines, layout.grouped
+        study.name, " ".join(caption), study.key, layout.headers, list(columns.values()), lines, layout.grouped, alike
     )
 
 

@@ -69,6 +69,7 @@ class Table:
         columns: Those of the figures.
         lines: The rows.
         grouped: Whether neighbours with the same first label form a group.
+        ranked: Whether its rows were measured alike, so that a best one can be marked.
     """
 
     name: str
@@ -78,6 +79,7 @@ class Table:
     columns: Sequence[Column]
     lines: Sequence[Line]
     grouped: bool = False
+    ranked: bool = True
 
     @cached_property
     def footnotes(self) -> dict[str, str]:
@@ -121,5 +123,5 @@ class Table:
                 figure for line in self.lines if column.better and not line.block and (figure := line.figures[place])
             ]
             texts = sorted({format(each.value, column.style) for each in ours}, key=float, reverse=column.better > 0)
-            podiums.append(texts[:2] if len(texts) > 1 else [])
+            podiums.append(texts[:2] if self.ranked and len(texts) > 1 else [])
         return podiums

@@ -97,3 +97,9 @@ def test_apm_encodes_each_training_image_once(bench, monkeypatch):
     for start in range(0, 120, 20):
         lessons.steps.episodes(casts[start : start + 20], lambda _: loaded)
     assert sum(seen) == lessons.images == 68
+
+
+def test_larger_inputs_come_in_smaller_batches_unless_the_user_chose():
+    device = torch.device("cpu")
+    assert [Hardware(device).batch_for(side) for side in (64, 256, 480, 2048)] == [8, 8, 2, 1]
+    assert Hardware(device, 5).batch_for(2048) == 5

@@ -47,6 +47,7 @@ def test_every_study_runs_on_the_demo(name, out, tmp_path, monkeypatch):
         any(re.fullmatch(r"-?\d+\.\d{2,4}", cell) for cell in list(row.values())[len(variants[0].cells) :])
         for row in rows
     )
+    assert not name.startswith("audit") or "**" not in (out / f"tables/study-{name}-demo.md").read_text("utf-8")
     assert (out / f"figures/study-{name}-demo.pdf").exists() == study.curve
 
 

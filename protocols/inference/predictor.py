@@ -101,7 +101,9 @@ class Predictor:
             rows = tile_windows(raster.shape, tile, self.looking.overlap)
             label = f"Segmenting {Path(raster.name).name} in tiles of {tile} pixels"
             with progress(label, sum(map(len, rows)), "tile") as bar:
-                yield from blended(raster, rows, tile, self._margins, self.hardware.batch_size, bar.update)
+                yield from blended(
+                    raster, rows, tile, self._margins, self.hardware.batch_for(self.method.frame.size), bar.update
+                )
 
     def _whole(self, raster: Raster) -> Iterator[np.ndarray]:
         pixels, _ = raster.read(raster.whole, WHOLE_SIDE)
