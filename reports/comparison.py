@@ -9,7 +9,7 @@ from registry.results import ProtocolFacts, Result
 from registry.storage import digest, slug
 from reports.measures import Measure, figures
 from reports.published import TABLE_OF
-from reports.quoting import quoted_lines
+from reports.quoting import NOT_PUBLISHED, quoted_lines
 from reports.rows import Row, rows_of, spell
 from reports.table import Column, Line, Table
 
@@ -83,6 +83,7 @@ def _table(name: str, results: Sequence[Result], style: Style) -> Table:
         lines += quoted_lines(TABLE_OF[facts.benchmark], lines, list(columns), results)
     caption = [f"mIoU and FB-IoU (%) on {describe_data(facts)}.", *samples[:shared]]
     caption += [f"Changed rules: {', '.join(spell(facts.changes))}."] if facts.changes else []
+    caption += [NOT_PUBLISHED] if style.published and not lines[-1].block else []
     caption += [INTERVALS] if style.intervals else []
     headers = ("Backbone", "Method")
     return Table(name, " ".join(caption), table_key(facts), headers, list(columns.values()), lines, grouped=True)

@@ -88,7 +88,7 @@ def _episodes(report: Report, rows: Sequence[Row], shots: int, name: str, where:
     grids: dict[tuple[str, str], dict[str, Examples]] = defaultdict(dict)
     firsts: dict[tuple[str, str], Result] = {}
     for row in rows:
-        for result in row.at(shots):
+        for result in sorted(row.at(shots), key=lambda result: result.protocol.fold):
             if (examples := _examples(report, result)) is None:
                 continue
             facts, label = result.protocol, row_name(row, rows)

@@ -78,7 +78,11 @@ def _line(table: Table, line: Line, *, repeats: bool) -> str:
 def _figure(cell: Cell) -> str:
     text, interval = (each.replace("-", "$-$") for each in (cell.text, cell.interval))
     ranked = [text or "--", rf"\textbf{{{text}}}", rf"\underline{{{text}}}"][cell.rank]
-    return ranked + (rf"{{\scriptsize{interval}}}" if interval else "")
+    return (
+        rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{ranked}\\[-4pt]{{\tiny{interval.strip()}}}\end{{tabular}}"
+        if interval
+        else ranked
+    )
 
 
 def _row(*cells: str) -> str:

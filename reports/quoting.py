@@ -8,6 +8,7 @@ from reports.measures import Measure, Source, figures
 from reports.published import SOURCE, quoted
 from reports.table import Line
 
+NOT_PUBLISHED = "No published figure belongs in these columns."
 OTHER_DATA = " Our rows were measured on other data or under other rules, so no difference is taken."
 
 

@@ -6,7 +6,7 @@ import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from registry.command import exit_status
 from registry.examples import extreme_places
@@ -15,6 +15,9 @@ from reports.comparison import by_table
 from reports.markdown import SIGNS
 from reports.rows import Row, rows_of, spell
 from reports.tables import Report, folder_parser, write_tables
+
+if TYPE_CHECKING:
+    from reports.figures import Drawn
 
 
 def write_report(folder: str | Path, *, intervals: bool = False, published: bool = False) -> Report:
@@ -39,7 +42,7 @@ def write_page(report: Report) -> Report:
     page = environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8")).render(
         name=report.folder.path.resolve().name,
         tables=report.tables,
-        figures=[(each.caption, _inline(each.file)) for each in drawn if not each.identity],
+        figures=[(each.caption, _inline(each.file)) for each in sorted(drawn, key=_is_long) if not each.identity],
         models=models,
         faults=report.faults,
         signs=SIGNS,
@@ -47,6 +50,10 @@ def write_page(report: Report) -> Report:
     )
     write_text(report.folder.path / "report.html", page)
     return report
+
+
+def _is_long(figure: "Drawn") -> bool:
+    return figure.file.stem.endswith("-agents")
 
 
 def _model(table: str, row: Row, pictures: dict[str, str]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from reports.comparison import INTERVALS, Style, describe_data
 from reports.costs import COSTS
 from reports.folder import Folder
 from reports.measures import Measure, figures
-from reports.quoting import quoted_lines
+from reports.quoting import NOT_PUBLISHED, quoted_lines
 from reports.rows import Row, rows_of, spell
 from reports.table import Column, Line, Table
 
@@ -101,7 +101,7 @@ def study_table(study: Study, style: Style) -> Table:
     titles = {result.model.title for result in results}
     caption += [f"Method: {min(titles)}."] * (len(titles) == 1)
     caption += [f"{min(shots)}-shot."] * (len(shots) == 1) + [f"Backbone: {min(backbones)}."] * (len(backbones) == 1)
-    caption += [*shared, *[INTERVALS] * style.intervals]
+    caption += [*shared, *[INTERVALS] * style.intervals, *[NOT_PUBLISHED] * (style.published and not lines[-1].block)]
     caption += [f"FPS: one uncached episode at a time on {' and '.join(sorted(devices))}."] * ("fps" in layout.columns)
     alike = all(result.protocol.changes == results[0].protocol.changes for result in results)
     return Table(

@@ -1,12 +1,13 @@
 """The committed measurements: their tables follow from their result files, and the docs show those tables."""
 
+import re
 import shutil
 
 import pytest
 
 from registry.metrics import score
 from reports.tables import write_tables
-from tests.tools import ROOT
+from tests.tools import ROOT, read_csv
 
 FOLDERS = sorted(folder.name for folder in (ROOT / "measured").glob("*/") if folder.is_dir())
 WITH_INTERVALS = ("benchmark", "components", "audit")
@@ -26,13 +27,16 @@ def test_the_tables_follow_from_the_results(name, tmp_path):
     assert tables[0] == tables[1] != {}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/measurements.md"])
-def test_the_docs_show_the_committed_tables(page):
+def test_the_docs_show_the_committed_tables():
     """A table stands between two comments, the first of which names its file."""
-    shown = [
-        part.partition("<!-- end -->")[0].partition(" -->\n")
-        for part in (ROOT / page).read_text("utf-8").split("<!-- from ")[1:]
-    ]
+    shown = re.findall(
+        r"<!-- from (\S+) -->\n(.*?)<!-- end -->", (ROOT / "docs/measurements.md").read_text("utf-8"), re.S
+    )
     assert shown
-    for file, _, text in shown:
-        assert text == (ROOT / file).read_text("utf-8")
+    assert [text for _, text in shown] == [(ROOT / file).read_text("utf-8") for file, _ in shown]
+
+
+def test_the_readme_repeats_the_benchmarks_means():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    for row in read_csv(ROOT / "measured/benchmark/tables/isaid.csv"):
+        assert f"| {row['Method']} | {row['Backbone']} | {row['1-shot Mean']} | {row['5-shot Mean']}" in readme

@@ -141,7 +141,7 @@ def test_another_method_or_weak_supports_are_named_and_never_set_against_the_pap
     options = bench.options("proto", published=True)
     run("proto", "isaid-1shot-bbox", study="agmtr-shots", **options)
     caption = read_csv(bench.out / "tables/study-agmtr-shots-proto.csv")[0]["Measured"]
-    assert all(words in caption for words in ("Method: Prototype.", "With bbox supports."))
+    assert all(words in caption for words in ("Method: Prototype.", "With bbox supports.", "No published figure"))
     run(protocols="isaid-1shot-bbox", study="agmtr-gat", **bench.options("agmtr", published=True))
     assert len(read_csv(bench.out / "tables/study-agmtr-gat.csv")) == 2
     with pytest.raises(UserError, match="only one method with one kind"):

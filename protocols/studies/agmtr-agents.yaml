@@ -1,4 +1,4 @@
-title: "Figure 11: the number of agents"
+title: The number of agents
 method: agmtr
 headers: [Agents]
 columns: [mean, fb_iou]

@@ -1,4 +1,4 @@
-title: "Table 11: AgMTR's backbone"
+title: AgMTR's backbone
 quotes: 11
 method: agmtr
 shots: [1, 5]

@@ -1,4 +1,4 @@
-title: "Figure 16: the number of semantic alignment blocks"
+title: The number of semantic alignment blocks
 method: agmtr
 headers: [Blocks]
 columns: [mean, fb_iou]

@@ -1,4 +1,4 @@
-title: "Table 3: comparison on COCO-20i"
+title: Comparison on COCO-20i
 quotes: 3
 benchmarks: [coco]
 shots: [1, 5]

@@ -1,4 +1,4 @@
-title: "Table 5: the cost of AgMTR's components"
+title: The cost of AgMTR's components
 quotes: 5
 method: agmtr
 headers: [Method]

@@ -1,4 +1,4 @@
-title: "Table 4: AgMTR's components"
+title: AgMTR's components
 quotes: 4
 method: agmtr
 headers: ["#", Support (ALE), Unlabelled (AAD), Query (SAD)]

@@ -1,4 +1,4 @@
-title: "Table 13: trained on PASCAL, tested in other domains"
+title: Trained on PASCAL, tested in other domains
 quotes: 13
 benchmarks: [pascal2fss1000, pascal2xray, pascal2deepglobe]
 shots: [1, 5]

@@ -1,4 +1,4 @@
-title: "Table 10: the weight of the agent segmentation loss"
+title: The weight of the agent segmentation loss
 quotes: 10
 method: agmtr
 headers: [γ]

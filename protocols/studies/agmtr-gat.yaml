@@ -1,4 +1,4 @@
-title: "Table 9: the graph attention layer"
+title: The graph attention layer
 quotes: 9
 method: agmtr
 headers: ["#", GAT]

@@ -1,4 +1,4 @@
-title: "Table 1: comparison on iSAID-5i"
+title: Comparison on iSAID-5i
 quotes: 1
 benchmarks: [isaid]
 shots: [1, 5]

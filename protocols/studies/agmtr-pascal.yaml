@@ -1,4 +1,4 @@
-title: "Table 2: comparison on PASCAL-5i"
+title: Comparison on PASCAL-5i
 quotes: 2
 benchmarks: [pascal]
 shots: [1, 5]

@@ -1,4 +1,4 @@
-title: "Figure 17: the number of supports"
+title: The number of supports
 method: agmtr
 headers: [K]
 columns: [folds, mean]

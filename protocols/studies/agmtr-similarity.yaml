@@ -1,4 +1,4 @@
-title: "Table 6: the cosine between the mean target agent and the query's true prototype"
+title: The cosine between the mean target agent and the query's true prototype
 quotes: 6
 method: agmtr
 headers: [Support (ALE), Unlabelled (AAD), Query (SAD)]

@@ -1,4 +1,4 @@
-title: "Table 7: the agents' initialisation, and optimal transport"
+title: The agents' initialisation, and optimal transport
 quotes: 7
 method: agmtr
 headers: ["#", Initialisation, OT]

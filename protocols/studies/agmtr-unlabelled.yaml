@@ -1,4 +1,4 @@
-title: "Table 8: unlabelled images, given to one trained model; without any, a model trained without AAD"
+title: Unlabelled images, given to one trained model; without any, a model trained without AAD
 quotes: 8
 method: agmtr
 headers: [Unlabelled images]

@@ -1,4 +1,4 @@
-title: "Table 12: weak support labels"
+title: Weak support labels
 quotes: 12
 benchmarks: [isaid, pascal, coco]
 headers: [Method, Scheme]

@@ -1,4 +1,4 @@
-title: "APM's Table 2: comparison on COCO-20i"
+title: APM's comparison on COCO-20i
 benchmarks: [coco]
 shots: [1, 5]
 headers: [Backbone, Method]

@@ -1,4 +1,4 @@
-title: "APM's Table 4: the attention of DCAM"
+title: The attention of APM's DCAM
 method: apm
 benchmarks: [pascal]
 headers: [Attention, IDR]

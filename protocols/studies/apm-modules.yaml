@@ -1,4 +1,4 @@
-title: "APM's Table 3: its modules"
+title: APM's modules
 method: apm
 benchmarks: [pascal]
 headers: [TEM, DCAM, DCM]

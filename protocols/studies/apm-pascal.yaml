@@ -1,4 +1,4 @@
-title: "APM's Table 1: comparison on PASCAL-5i"
+title: APM's comparison on PASCAL-5i
 benchmarks: [pascal]
 shots: [1, 5]
 headers: [Backbone, Method]

@@ -1,4 +1,4 @@
-title: "APM's Figure 6: the attention and the feed-forward block of TEM"
+title: The attention and the feed-forward block of APM's TEM
 method: apm
 benchmarks: [pascal]
 headers: [TEM]
