@@ -217,7 +217,7 @@ def _notes(result: Result) -> Iterable[str]:
         source = (
             "known to hold the episode's class" if model.unlabelled_source == "class" else "from anywhere in the split"
         )
-        yield f"Also uses up to {model.unlabelled} unlabelled images {source}."
+        yield f"Also uses up to {model.unlabelled} unlabelled image{'s' * (model.unlabelled > 1)} {source}."
     if model.origin == "untrained":
         yield "Not trained."
     elif model.recipe == "quick":
