@@ -82,7 +82,7 @@ def read_binary(path: Path) -> np.ndarray:
 
 def bright(pixels: np.ndarray) -> np.ndarray:
     """Where a mask is over half as bright as its brightest pixel: that reads 0 and 1, and 0 and 255 with soft edges."""
-    grey = pixels if pixels.ndim == 2 else pixels.max(axis=2)
+    grey = _brightness(pixels)
     return grey > grey.max() / 2
 
 
@@ -90,7 +90,7 @@ def is_soft(pixels: np.ndarray) -> bool:
     """Whether a mask is black and white but for shades from resizing or JPEG. Unlike classes, those fill no patch."""
     import cv2
 
-    grey = pixels if pixels.ndim == 2 else pixels.max(axis=2)
+    grey = _brightness(pixels)
     if (top := int(grey.max())) not in (*range(250, 256), 2**16 - 1) or (shades := len(count_labels(grey))) < 3:
         return False
     grey = grey.astype(np.uint16)
@@ -117,6 +117,10 @@ def count_labels(labels: np.ndarray) -> dict[int, int]:
     """The pixels of each value that is present, in ascending order."""
     values, places, lengths = _runs(labels)
     return dict(zip(values, np.bincount(places, lengths).astype(np.int64).tolist(), strict=True))
+
+
+def _brightness(pixels: np.ndarray) -> np.ndarray:
+    return pixels if pixels.ndim == 2 else pixels.max(axis=2)
 
 
 def _runs(labels: np.ndarray) -> tuple[list[int], np.ndarray, np.ndarray]:
@@ -154,7 +158,8 @@ def _from_colours(pixels: np.ndarray, colours: Colours, path: Path, painted: boo
 
 
 def _label(colour: Colour, colours: Colours) -> int | None:
-    return colours.get(colour, colour[0] if len(set(colour)) == 1 else None)
+    value = value_of(colour)
+    return colours.get(colour, value if isinstance(value, int) else None)
 
 
 def _from_palette(indices: np.ndarray, palette: np.ndarray, colours: Colours) -> np.ndarray:
