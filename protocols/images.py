@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 from registry import UserError
 from registry.storage import atomic
@@ -47,13 +47,13 @@ def deep_samples(image: Image.Image, path: Path) -> np.ndarray | None:
     return cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR)[..., ::-1]
 
 
-def write_image(path: Path, pixels: np.ndarray) -> Path:
-    """Writes a uint8 array atomically, and returns the path: as JPEG if that ends in .jpg, else as PNG."""
+def write_image(path: Path, pixels: np.ndarray, notes: PngImagePlugin.PngInfo | None = None) -> Path:
+    """Writes a uint8 array atomically, and returns the path: as JPEG if that ends in .jpg, else as PNG with `notes`."""
     with atomic(path) as scratch:
         if path.suffix == ".jpg":
             Image.fromarray(pixels).save(scratch, "JPEG", quality=95)
         else:
-            Image.fromarray(pixels).save(scratch, "PNG", compress_level=1)
+            Image.fromarray(pixels).save(scratch, "PNG", pnginfo=notes, compress_level=1)
     return path
 
 

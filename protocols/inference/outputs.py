@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from protocols.data.layout import image_files
-from protocols.images import MAX_SCENE_PIXELS
+from protocols.images import MAX_SCENE_PIXELS, write_image
 from protocols.inference.rasters import Raster, tiff
 from registry import IGNORE, UserError
 from registry.labels import RED, overlay
@@ -95,8 +95,7 @@ def _through_tiff(path: Path, raster: Raster, strips: Iterable[np.ndarray]) -> I
 def _write_png(path: Path, pixels: np.ndarray) -> None:
     notes = PngImagePlugin.PngInfo()
     notes.add_text("Software", SIGNATURE)
-    with atomic(path) as scratch:
-        Image.fromarray(pixels).save(scratch, "PNG", pnginfo=notes, compress_level=1)
+    write_image(path, pixels, notes)
 
 
 def _signed(file: Path) -> bool:
