@@ -104,9 +104,10 @@ def _positions(labels: Sequence[str]) -> list[float]:
 
 
 def _profiled(rows: Sequence[Row], shots: int, profiles: Sequence[Profile]) -> Iterator[tuple[Row, Profile]]:
+    latest = latest_profiles(profiles)
     for row in rows:
         result = row.at(shots)[0]
-        for profile in latest_profiles(profiles) if result.protocol.supports == "dense" else ():
+        for profile in latest if result.protocol.supports == "dense" else ():
             same = (profile.method, profile.shots, profile.precision) == (
                 result.model.method,
                 shots,
