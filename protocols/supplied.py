@@ -1,6 +1,8 @@
 """Finds and checks the file that `--checkpoint` names. Nothing here imports torch."""
 
 import glob
+import re
+import unicodedata
 from pathlib import Path
 
 from protocols import checkpoints
@@ -44,9 +46,9 @@ def check_unseen(path: Path, header: Training | None, fold: Fold, options: Optio
                 "{fold} in the path."
             )
         return
-    if seen := [pair for pair in fold.unseen_classes if pair in header.classes]:
+    if seen := _seen(header, fold):
         raise UserError(
-            f"{path} was trained on classes that {fold} tests: {', '.join(name for _, name in seen)}. Score it on its "
+            f"{path} was trained on classes that {fold} tests: {', '.join(seen)}. Score it on its "
             "own fold with --folds, or put {fold} in the path."
         )
 
@@ -63,3 +65,19 @@ def check_checkpoint(path: Path, header: Training | None, plan: Plan, options: O
             f"The code of '{plan.method}' has changed since {path} was trained. Pass --changed-code reuse to score it "
             "with the present code, or drop --checkpoint to retrain."
         )
+
+
+def _seen(header: Training, fold: Fold) -> list[str]:
+    """The tested classes that the training saw, under any spelling that is not another class's in this data set."""
+    distinct = set(fold.protocol.test.split.classes.values())
+    respelled = {(dataset, _spoken(name)) for dataset, name in header.classes if name not in distinct}
+    return [
+        name
+        for dataset, name in fold.unseen_classes
+        if (dataset, name) in header.classes or (dataset, _spoken(name)) in respelled
+    ]
+
+
+def _spoken(name: str) -> str:
+    """A class's name without what differs between two people's files: case, separators, and how accents are stored."""
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
