@@ -42,7 +42,7 @@ class Cycle:
 
 def draw_seed(*parts: object) -> int:
     """A 48-bit seed that depends on the parts alone."""
-    return int(Random("/".join(map(str, parts))).random() * 2**48)
+    return int(Random("/".join(map(str, parts)).encode(errors="surrogatepass")).random() * 2**48)
 
 
 class Sampler:

@@ -1,5 +1,6 @@
 """How every command ends: with a message and an exit status, never a traceback for what the user can put right."""
 
+import io
 import signal
 import sys
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from registry.errors import UserError
 
 def exit_status(command: Callable[[], object]) -> int:
     """Runs a command: 0 if it succeeds, 1 after an error's message, 130 if it is interrupted."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack a letter of a user's name
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop saves work as Ctrl-C does
     try:
         command()

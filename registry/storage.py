@@ -51,9 +51,9 @@ def bulk_loading() -> Iterator[None]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Writes UTF-8 atomically."""
+    """Writes UTF-8 atomically. A file name's bytes that are not UTF-8 are written as escapes."""
     with atomic(path) as scratch:
-        scratch.write_bytes(text.encode())
+        scratch.write_bytes(text.encode(errors="backslashreplace"))
 
 
 class Stored(Record):

@@ -1,7 +1,9 @@
 """Protocols from a user's YAML file."""
 
 import json
+import os
 import shutil
+import sys
 import unicodedata
 
 import cv2
@@ -13,7 +15,7 @@ from protocols.protocol import Protocol
 from registry import UserError
 from tests import layouts
 from tests.layouts import SQUARE, lines, photo, save, square
-from tests.tools import REAL, needs_real_data, read_csv
+from tests.tools import REAL, needs_real_data, python, read_csv
 
 NAMES = ["no", "007", "été"]
 COLOURS = np.array([(0, 0, 0), (128, 0, 0), (0, 128, 0), (9, 9, 200)], np.uint8)
@@ -169,6 +171,35 @@ def test_folds_of_unequal_size_each_train_their_own_base_learner(bench, data):
     assert [len(result.protocol.classes) for result in bench.run("bam", protocol=file, folds=[0, 1])] == [2, 1]
 
 
+def test_a_checkpoint_is_refused_on_its_classes_however_they_are_spelled(bench, data):
+    def described(*classes):
+        return lines(data / "mine.yaml", [FOLDERS, f"classes: [{', '.join(classes)}]"])
+
+    bench.run("baseline", protocol=described("Été", "storage_tank", "été"))
+    scoring = {"settings": {"train.steps": ..., "train.batch": ...}, "checkpoint": str(*bench.checkpoints())}
+    (result,) = bench.run("baseline", protocol=data / "mine.yaml", **scoring)
+    assert result.protocol.classes == {1: "Été"}  # in one data set, two spellings are two classes
+    for name in ("storage_tank", "Storage Tank", "storage-tank", unicodedata.normalize("NFD", "été")):
+        with pytest.raises(UserError, match=f"trained on classes that .* tests: {name}"):
+            bench.run("baseline", protocol=described(name, "a", "b"), **scoring)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems keep file names in Unicode")
+def test_file_names_that_are_not_utf8(bench, data):
+    """An archive from Windows leaves such names."""
+    for file in data.rglob("é*"):
+        file.rename(file.with_name(os.fsdecode(file.name.encode("cp1252"))))
+    (result,) = bench.run("agmtr", protocol=lines(data / "mine.yaml", [FOLDERS, LISTED]), report=True)
+    assert (len(result.counts), result.protocol.images) == (12, 9)
+    assert "\\udce9" in (bench.out / "report.html").read_text("utf-8")
+
+
+def test_a_console_that_cannot_show_a_class_name(data):
+    file = lines(data / "mine.yaml", [FOLDERS, "classes: [a, b, 桥]"])
+    printed = python("-m", "protocols.check", "--protocol", file, PYTHONIOENCODING="ascii")
+    assert (printed.returncode, printed.stdout.count("\\u6865")) == (0, 3)
+
+
 def test_a_list_can_take_a_benchmarks_classes_and_recipes(published, tmp_path):
     official = Protocol("pascal-1shot", published, {})
     lines(tmp_path / "val.txt", [f"{image} {mask}" for image, mask in official.test.split.files.values()])
@@ -198,6 +229,7 @@ def test_a_list_can_take_a_benchmarks_classes_and_recipes(published, tmp_path):
         (f"{FOLDERS}{LISTED}folds: [[ete]]", "Unknown class 'ete'"),
         (f"{FOLDERS}{LISTED}folds: [[no], [no]]", "in two folds"),
         (f"{FOLDERS}names: mine.yaml", "which has no labelled image"),
+        (f"{FOLDERS}names: empty.txt", r"empty\.txt lists no images"),
         (f"{FOLDERS}{LISTED}like: isaid", "brings its own classes"),
         (f"{FOLDERS}folds: 4", "only 3 classes"),
         (f"{FOLDERS}test_share: 0,5", "test_share=0,5"),
@@ -205,6 +237,7 @@ def test_a_list_can_take_a_benchmarks_classes_and_recipes(published, tmp_path):
     ],
 )
 def test_faults_are_named(text, message, data):
+    (data / "empty.txt").touch()
     with pytest.raises(UserError, match=message):
         _ = protocol(data, text).test
 

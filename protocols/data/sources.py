@@ -85,6 +85,8 @@ class Sources:
         listed = self.path("names", files.names)
         known = {_stem(name): name for name in found} | {name: name for name in found}
         names = {name: known.get(name) or known.get(_stem(name)) for name in read_names(listed)}
+        if not names:
+            raise UserError(f"{listed} lists no images. Write one name on each line, or remove 'names' to use all.")
         absent = [f"{listed} names {name}, which has no labelled image" for name, match in names.items() if not match]
         unpaired(absent, skip=skip)
         return {match: found[match] for match in names.values() if match}
