@@ -12,6 +12,7 @@ import torch
 from protocols import team
 from protocols.options import Options
 from registry import UserError
+from registry.errors import cause_of
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -46,9 +47,8 @@ class Hardware:
                 )
             torch.zeros(1, device=device).item()
         except (RuntimeError, AssertionError, AttributeError, ImportError) as error:
-            cause = str(error).partition("\n")[0][:120].rstrip(".")
             raise UserError(
-                f"Cannot use --device {name} ({cause}). Use --device cpu, or a GPU that is there."
+                f"Cannot use --device {name} ({cause_of(error)}). Use --device cpu, or a GPU that is there."
             ) from None
         _reuse_freed_memory()
         # A GPU encodes an image sooner than a disk returns its features.

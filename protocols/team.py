@@ -12,6 +12,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from registry import UserError
+from registry.errors import cause_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -62,8 +63,10 @@ def _connected() -> Iterator[Any]:
     try:
         yield _distributed()
     except RuntimeError as error:
-        cause = str(error).partition("\n")[0][-120:]
-        raise UserError(f"Another of the {SIZE} processes has stopped ({cause}). See its message.") from None
+        raise UserError(
+            f"Another of the {SIZE} processes has stopped ({cause_of(error)}). See its message, then repeat the "
+            "command to go on."
+        ) from None
 
 
 @cache

@@ -1,6 +1,7 @@
 """The error that users see, without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -10,6 +11,12 @@ class UserError(Exception):
 
 class NoData(UserError):
     """A split of a data set is not there at all."""
+
+
+def cause_of(error: Exception) -> str:
+    """The first sentence of a library's message, without the place in its source, to quote within one of ours."""
+    first = re.sub(r"^\[\S+:\d+\] ", "", str(error).strip().partition("\n")[0]).partition(". ")[0]
+    return first[:160].rstrip(".: ")
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

@@ -1,9 +1,13 @@
 """Several processes: a team under torchrun, and commands that share an output folder."""
 
+import os
+import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,7 +16,8 @@ from protocols import checkpoints, execute
 from registry.results import Result
 from tests.tools import ROOT
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
+LAUNCHER = [sys.executable, "-m", "torch.distributed.run"]
+TORCHRUN = [*LAUNCHER, "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
 TORCHRUN += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
 EXAMPLE = str(ROOT / "examples" / "nearest.py")
 
@@ -26,6 +31,20 @@ def torchrun(*arguments):
     process = subprocess.run([*TORCHRUN, *arguments, "--device", "cpu"], capture_output=True, text=True, timeout=300)
     assert process.returncode == 0, process.stderr[-3000:]
     return process
+
+
+def two_nodes(caches, *arguments):
+    """Runs two launchers to their end, each with a cache folder of its own."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = ["--nnodes", "2", "--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
+
+    def node(rank):
+        command = [*LAUNCHER, *meeting, "--node-rank", str(rank), *arguments, "--device", "cpu"]
+        own = {"FSSBENCH_CACHE": str(caches / f"cache{rank}"), "OMP_NUM_THREADS": "1"}
+        return subprocess.run(command, capture_output=True, text=True, env=os.environ | own, timeout=300)
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(node, range(2)))
 
 
 def test_two_processes_take_the_global_batchs_step_and_count_each_episode_once(bench):
@@ -73,6 +92,30 @@ assert protocols.run.main([*sys.argv[1:], "--out", {str(bench.out / "whole")!r}]
     (resumed,), (whole,) = bench.checkpoints(), bench.out.glob("whole/**/weights.safetensors")
     assert "3/6 [00:00<?" in printed.stderr
     assert resumed.read_bytes() == whole.read_bytes()
+
+
+def test_a_team_on_two_nodes_goes_on_after_one_dies(bench, tmp_path):
+    (script := tmp_path / "dying.py").write_text(f"""
+import os, sys, protocols.run, protocols.train as train
+learn, train.SNAPSHOT_SECONDS = train.Trainer.learn, 0
+def dying(trainer, *batch):
+    if trainer.shared and trainer.step == 3 and os.environ["RANK"] == "1":
+        os.kill(os.getpid(), {signal.SIGKILL})
+    return learn(trainer, *batch)
+train.Trainer.learn = dying
+sys.exit(protocols.run.main(sys.argv[1:]))
+""")
+    argv = bench.argv(EXAMPLE, "train.steps=6", "--episodes", 13)
+    leader, _ = two_nodes(tmp_path, str(script), *argv)
+    assert leader.returncode == 1
+    assert re.search(r"error: Another of the 2 processes has stopped \([A-Z].*\)\. See", leader.stderr)
+
+    leader, other = two_nodes(tmp_path, "-m", "protocols.run", *argv)
+    assert [(each.returncode, each.stdout.count("Every score")) for each in (leader, other)] == [(0, 1), (0, 0)]
+    assert "3/6 [00:00<?" in leader.stderr
+    together, (file,) = Result.load(*bench.results()), bench.checkpoints()
+    alone = {"checkpoint": str(file), "episodes": 13, "out": tmp_path / "alone", "device": "cpu"}
+    assert bench.run(EXAMPLE, {"train.steps": ..., "train.batch": ...}, **alone)[0].counts == together.counts
 
 
 def test_a_job_that_is_taken_is_put_off_and_then_taken_over(bench, monkeypatch):

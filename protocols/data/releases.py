@@ -13,6 +13,7 @@ from protocols.benchmarks import coco, fss1000, pascal, xray
 from protocols.data.journal import Piece
 from protocols.data.layout import image_files, locate, roots
 from registry import UserError
+from registry.errors import cause_of
 from registry.storage import atomic
 
 DOWNLOADS = {
@@ -57,7 +58,7 @@ def download(name: str, folder: Path, mirror: str | None) -> Path:
         try:
             pooch.retrieve(source, f"md5:{checksum}", file, folder, progressbar=True)
         except (OSError, ValueError) as error:
-            cause = "its checksum is wrong" if "hash" in str(error) else str(error).partition("\n")[0][:160]
+            cause = "its checksum is wrong" if "hash" in str(error) else cause_of(error)
             raise UserError(
                 f"{source} could not be downloaded ({cause}). Try again, give a --mirror, or fetch the files "
                 "yourself and pass their folder as --from."
@@ -123,5 +124,4 @@ def _explaining(archive: Path) -> Iterator[None]:
     try:
         yield
     except (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError) as error:
-        cause = str(error).partition("\n")[0].rstrip(":")
-        raise UserError(f"{archive} cannot be unpacked ({cause}). Download it again.") from None
+        raise UserError(f"{archive} cannot be unpacked ({cause_of(error)}). Download it again.") from None
