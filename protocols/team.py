@@ -37,7 +37,7 @@ def gather(value: Value) -> list[Value]:
         return [value]
     values: list[Any] = [None] * SIZE
     with _connected() as distributed:
-        distributed.all_gather_object(values, value)
+        distributed.all_gather_object(values, value, group=_group())
     return values
 
 
@@ -53,15 +53,17 @@ def add_up(tensors: Sequence["Tensor"]) -> None:
     if SIZE > 1 and tensors:
         flat = torch.cat([tensor.flatten() for tensor in tensors])
         with _connected() as distributed:
-            distributed.all_reduce(flat)
+            distributed.all_reduce(flat, group=_group())
         for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(total.view(tensor.shape))
 
 
 @contextmanager
 def _connected() -> Iterator[Any]:
+    from torch import distributed
+
     try:
-        yield _distributed()
+        yield distributed
     except RuntimeError as error:
         raise UserError(
             f"Another of the {SIZE} processes has stopped ({cause_of(error)}). See its message, then repeat the "
@@ -70,12 +72,18 @@ def _connected() -> Iterator[Any]:
 
 
 @cache
-def _distributed() -> Any:
+def _group() -> Any:
+    """A group that nothing else holds, so that its threads end before Python does; one that is left aborts the process.
+
+    The default group cannot serve: torch keeps it in the default arguments of modules that are imported later.
+    """
     import torch
     from torch import distributed
 
     on_gpu = torch.cuda.is_available() and distributed.is_nccl_available()
     # The others wait for as long as the leader waits for a lock or indexes a data set. A death ends the wait at once.
-    distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=timedelta(days=30))
+    patience = timedelta(days=30)
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=patience)
+    atexit.register(_group.cache_clear)
     atexit.register(distributed.destroy_process_group)
-    return distributed
+    return distributed.new_group(timeout=patience)

@@ -118,6 +118,23 @@ sys.exit(protocols.run.main(sys.argv[1:]))
     assert bench.run(EXAMPLE, {"train.steps": ..., "train.batch": ...}, **alone)[0].counts == together.counts
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_the_threads_that_carried_the_teams_messages_end_before_python(tmp_path):
+    """One that is left may drop its last tensor while Python shuts down, which aborts the process."""
+    (script := tmp_path / "leaving.py").write_text("""
+import atexit, pathlib
+from protocols import team
+def threads():
+    return sum("gloo_runloop" in file.read_text() for file in pathlib.Path("/proc/self/task").glob("*/comm"))
+atexit.register(lambda: team.LEADS and print(working, threads()))
+team.gather(0)
+import timm
+working = threads()
+""")
+    working, left = map(int, torchrun(str(script)).stdout.split()[-2:])
+    assert left < working
+
+
 def test_a_job_that_is_taken_is_put_off_and_then_taken_over(bench, monkeypatch):
     (slot,) = bench.job("baseline").slots()
     slot.folder.mkdir(parents=True)
