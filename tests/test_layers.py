@@ -10,7 +10,6 @@ from torch.nn import functional
 from methods.layers import losses
 from methods.layers.cnn import CNN, CNNSettings
 from methods.layers.linear import Linear, linear
-from methods.layers.losses import boundary_closeness
 from methods.layers.matching import resize, support_cells, to_grid
 from methods.layers.prior import prior_mask, soft_mask, target_cells
 from methods.layers.pspnet import PyramidHead
@@ -189,4 +188,4 @@ def test_convolutions_still_learn_under_frozen_batch_norm():
 
 def test_a_mask_without_a_boundary_has_no_boundary_weight(monkeypatch):
     monkeypatch.setattr("cv2.distanceTransform", lambda away, *_: np.full(away.shape, 3e38, np.float32))
-    assert not boundary_closeness(torch.zeros(1, 4, 4, dtype=torch.long)).any()
+    assert not losses.boundary_closeness(torch.zeros(1, 4, 4, dtype=torch.long)).any()

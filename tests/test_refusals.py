@@ -24,7 +24,7 @@ from tests.tools import python
         (["--folds", "3"], "no fold 3.*from 0 to 2"),
         (["--episodes", "0"], "--episodes=0.*greater than or equal to 1"),
         (["--seeds", "one"], "--seeds=one.*integer"),
-        (["--device", "cuda:99"], "Use --device cpu"),
+        (["--device", "cuda:99"], "--device cuda:99.*--device cpu"),
         (["--device", "abacus"], "--device abacus.*--device cpu"),
         (["--backbone", "vit_tiny_patch16_224"], "disagree"),
         (["agent=3"], "Did you mean 'agents'"),

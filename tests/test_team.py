@@ -1,6 +1,5 @@
 """Several processes: a team under torchrun, and commands that share an output folder."""
 
-import os
 import re
 import signal
 import socket
@@ -14,9 +13,9 @@ import torch
 
 from protocols import checkpoints, execute
 from registry.results import Result
-from tests.tools import ROOT
+from tests.tools import ROOT, python
 
-LAUNCHER = [sys.executable, "-m", "torch.distributed.run"]
+LAUNCHER = ["-m", "torch.distributed.run"]
 TORCHRUN = [*LAUNCHER, "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
 TORCHRUN += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
 EXAMPLE = str(ROOT / "examples" / "nearest.py")
@@ -28,7 +27,7 @@ def on_loopback(monkeypatch):
 
 
 def torchrun(*arguments):
-    process = subprocess.run([*TORCHRUN, *arguments, "--device", "cpu"], capture_output=True, text=True, timeout=300)
+    process = python(*TORCHRUN, *arguments, "--device", "cpu")
     assert process.returncode == 0, process.stderr[-3000:]
     return process
 
@@ -39,9 +38,8 @@ def two_nodes(caches, *arguments):
         meeting = ["--nnodes", "2", "--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
 
     def node(rank):
-        command = [*LAUNCHER, *meeting, "--node-rank", str(rank), *arguments, "--device", "cpu"]
         own = {"FSSBENCH_CACHE": str(caches / f"cache{rank}"), "OMP_NUM_THREADS": "1"}
-        return subprocess.run(command, capture_output=True, text=True, env=os.environ | own, timeout=300)
+        return python(*LAUNCHER, *meeting, "--node-rank", rank, *arguments, "--device", "cpu", **own)
 
     with ThreadPoolExecutor(2) as pool:
         return list(pool.map(node, range(2)))

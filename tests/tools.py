@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -153,7 +154,7 @@ class Bench:
         capsys.readouterr()
         assert main(self.argv(method, *extra)) == 1
         assert self.results() == before
-        return capsys.readouterr().err.rpartition("error: ")[2]
+        return re.split("(?m)^error: ", capsys.readouterr().err)[-1]  # a message may quote "CUDA error: "
 
     def results(self):
         return sorted(self.out.glob("results/*/*.json"))
