@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal, NamedTuple, Self
@@ -32,7 +32,8 @@ class Rules(Record):
         folds: The `benchmark`'s folds, or as many that are `contiguous` or `interleaved` in id order.
         scenes: Whether a test query's other images may come from `any` scene, or only from a `different` one.
         scarce: Whether a test class with too few images stops the run, or is skipped, which makes the score partial.
-        unpaired: Whether an image without labels, or labels without an image, stop the run or are skipped.
+        unpaired: Whether an image and labels that lack each other, or differ in size, stop the run or are skipped.
+        seen: Whether classes or images that a `--checkpoint` was trained on stop the run, are skipped or are allowed.
     """
 
     min_area: PositiveInt = 2048
@@ -45,6 +46,7 @@ class Rules(Record):
     scenes: Literal["any", "different"] = "any"
     scarce: Literal["stop", "skip"] = "stop"
     unpaired: Literal["stop", "skip"] = "stop"
+    seen: Literal["stop", "skip", "allow"] = "stop"
 
     TRAINING_ONLY: ClassVar[tuple[str, ...]] = ("novel_images", "checkpoint")
 
@@ -120,9 +122,9 @@ class Benchmark(ABC):
         """For a cross-domain benchmark, the classes that it tests where those of its source are novel."""
         return tuple(self.classes)
 
-    def scene(self, name: str) -> str:
-        """What the tiles of one larger image share. By default, each image is a scene of its own."""
-        return name
+    def scenes(self, names: Collection[str]) -> Mapping[str, str]:
+        """Returns the larger image that each of those is a tile of, as far as their names tell."""
+        return {}
 
     def standing(self, test: Index) -> Literal["official", "generated", "other"]:
         """Whether the test split is the one behind the published scores, as far as its known counts tell."""

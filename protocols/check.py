@@ -1,37 +1,46 @@
-"""Reads every file of a protocol's data, and counts the images of each class and fold."""
+"""Reads every file of a protocol's data, says how its masks are read, and counts each class and fold."""
 
+import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from protocols.arguments import add_options, new_parser, perform
 from protocols.options import Options
+from registry import IGNORE
 from registry.errors import NoData, UserError
+from registry.storage import slug, write_text
 from reports.terminal import aligned
 
 if TYPE_CHECKING:
     from protocols.folds import Fold
     from protocols.protocol import Protocol
+    from protocols.splits import Index, Split
 
 OPTIONS = ("data", "folds", "settings")
+FORMAT = 1
 
 
 class Checked(NamedTuple):
-    """The counts as text, and what is wrong with the training data, if anything. That it is absent is no fault."""
+    """What a check found.
+
+    Attributes:
+        report: The counts as text.
+        error: What is wrong with the training data, if anything. That there is none is no error.
+        refusal: Why `run` could not draw the test episodes, if it could not.
+        counts: What `--json` writes.
+    """
 
     report: str
-    fault: str
-
-    def show(self) -> None:
-        """Prints the report, and raises the fault."""
-        print(self.report)
-        if self.fault:
-            raise UserError(self.fault)
+    error: str
+    refusal: str
+    counts: dict[str, Any]
 
 
 def check(protocol: str, *, overlays: str | Path | None = None, **options: Any) -> Checked:
-    """A report on the data.
+    """Reads the data, and returns a report on it.
 
     Args:
         protocol: Its name, or a YAML file.
@@ -39,28 +48,65 @@ def check(protocol: str, *, overlays: str | Path | None = None, **options: Any) 
         **options: `data`, `folds` and `settings`, as `run` takes them.
 
     Raises:
-        UserError: For a fault in the test data.
+        UserError: If the test data cannot be read.
     """
-    from protocols.experiment import protocol_for
+    from protocols.experiment import check_known, protocol_for
 
     given = Options.among(OPTIONS, options)
+    check_known(given.settings, [])
     chosen = protocol_for(protocol, given.data, given.settings)
     folds = [chosen.fold(number) for number in chosen.fold_numbers(given.folds)]
-    lines = [chosen.benchmark.title, f"Test: {_size(chosen, 'test')}"]
-    trainable, fault = False, ""
+    lines, indexes = [chosen.benchmark.title, f"Test: {_size(chosen, 'test')}"], {"test": chosen.test}
+    trainable, error, refusal = False, "", ""
     try:
         lines.append(f"Training: {_size(chosen, 'train')}")
+        indexes |= {} if chosen.benchmark.source else {"train": chosen.train}
         trainable = all(fold.train_pools for fold in folds)
-    except NoData as error:
-        lines.append(f"Training: none, so only checkpoints and methods that do not train can be scored. {error}")
-    except UserError as error:
-        fault = str(error)
+    except NoData as absence:
+        lines.append(f"Training: none, so only checkpoints and methods that do not train can be scored. {absence}")
+    except UserError as raised:
+        error = str(raised)
+    counts = _pixel_counts(indexes)
+    lines += ["", *_value_lines(chosen.test.split, counts), ""]
     lines.append(f"Images count for a class with at least {chosen.rules.min_area:,} of its pixels.")
     for fold in folds:
         lines += ["", *_fold_lines(fold, trainable)]
         if overlays:
             _write_overlays(fold, Path(overlays))
-    return Checked("\n".join([*lines, "", _verdict(chosen)]), fault)
+        try:
+            _ = fold.test_sampler
+        except UserError as raised:
+            refusal = refusal or str(raised)
+    counts["folds"] = {fold.number: _pool_sizes(fold) for fold in folds}
+    return Checked("\n".join([*lines, "", _verdict(chosen)]), error, refusal, counts | {"error": error or refusal})
+
+
+def _pixel_counts(indexes: Mapping[str, "Index"]) -> dict[str, Any]:
+    """Returns the images of each split, and the pixels of each class summed over the splits."""
+    pixels = Counter[int]()
+    for index in indexes.values():
+        for areas in index.areas.values():
+            pixels.update(areas)
+    others = [pair for index in indexes.values() for pair in index.others.values()]
+    return {
+        "fssbench_check": FORMAT,
+        "pixels": {name: pixels[label] for label, name in indexes["test"].split.classes.items()},
+        "background": sum(background for background, _ in others),
+        "ignored": sum(ignored for _, ignored in others),
+        "images": {part: len(index.areas) for part, index in indexes.items()},
+    }
+
+
+def _value_lines(split: "Split", counts: Mapping[str, Any]) -> list[str]:
+    """Returns a table of each class's mask values and pixels, with the background and what is ignored."""
+    rows = [(0, "(background)", counts["background"]), (IGNORE, "(ignored)", counts["ignored"])]
+    rows[1:1] = [(label, name, counts["pixels"][name]) for label, name in split.classes.items()]
+    cells = [[name, split.describe(label), f"{pixels:,}"] for label, name, pixels in rows]
+    return aligned([["Class", "In the labels", "Pixels"]], cells)
+
+
+def _pool_sizes(fold: "Fold") -> dict[str, int]:
+    return {fold.protocol.benchmark.classes[label]: len(pool) for label, pool in fold.test_pools.pools.items()}
 
 
 def _size(protocol: "Protocol", part: str) -> str:
@@ -108,7 +154,6 @@ def _write_overlays(fold: "Fold", folder: Path) -> None:
 
     from protocols.images import write_image
     from registry.labels import BLUE, overlay
-    from registry.storage import slug
 
     split = fold.protocol.test.split
     for label, pool in fold.test_pools.pools.items():
@@ -123,13 +168,25 @@ def _write_overlays(fold: "Fold", folder: Path) -> None:
             write_image(folder / f"{name}.png", np.vstack(rows))
 
 
+def _command(json_file: Path | None = None, **arguments: Any) -> None:
+    if json_file and json_file.is_file() and json_file.read_bytes()[:19] not in (b"", b'{\n "fssbench_check"'):
+        raise UserError(f"{json_file} is not from an earlier check, and would be lost. Give another file as --json.")
+    checked = check(**arguments)
+    print(checked.report)
+    if json_file:
+        write_text(json_file, json.dumps(checked.counts, indent=1) + "\n")
+    if checked.error or checked.refusal:
+        raise UserError(checked.error or checked.refusal)
+
+
 def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.check") -> int:
     """The command line."""
     parser = new_parser(program, __doc__)
     parser.add_argument("--protocol", required=True, metavar="NAME", help="such as isaid-1shot, or a YAML file")
     parser.add_argument("--overlays", metavar="FOLDER", help="draw each class's masks, boxes and scribbles there")
+    parser.add_argument("--json", dest="json_file", type=Path, metavar="FILE", help="also write the counts there")
     add_options(parser, OPTIONS, settings="a rule (protocol.min_area=1)", folds="the folds to show (default: all)")
-    return perform(parser, argv, lambda **given: check(**given).show())
+    return perform(parser, argv, _command)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -19,6 +20,12 @@ def say(message: str) -> None:
     """Prints a line without breaking a progress bar. In a team, only the leader speaks."""
     if team.LEADS:
         tqdm.write(message, file=sys.stderr)
+
+
+@cache
+def say_once(message: str) -> None:
+    """Prints a line, unless this process has printed it already."""
+    say(message)
 
 
 def progress(label: str, total: int, unit: str, *, done: int = 0) -> Any:

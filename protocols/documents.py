@@ -37,6 +37,8 @@ def read_record(kind: type[Kind], file: Path) -> Kind:
         raise UserError(
             f"{file}{line}: {error.problem}. Correct it: indent with spaces, and put paths in single quotes or none."
         ) from None
+    except RecursionError:
+        raise UserError(f"{file} nests its lists or keys too deeply. Check that it is the right file.") from None
     except yaml.YAMLError:
         raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     if not isinstance(values, dict):

@@ -1,11 +1,12 @@
 """Image files to arrays, the way up that a viewer shows them, and back."""
 
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, PngImagePlugin
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
 from registry import UserError
 from registry.storage import atomic
@@ -13,22 +14,20 @@ from registry.storage import atomic
 MAX_PIXELS = 8192 * 8192
 MAX_SCENE_PIXELS = 20_000 * 20_000
 """The limit for scenes that are about to be cut into tiles."""
-SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp"})
+SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".gif"})
 
 if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit lies below that of a scene
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_SCENE_PIXELS)
 
 
-def read_image(path: Path, *, scene: bool = False, deep: bool = False) -> np.ndarray:
+def read_image(path: Path, *, scene: bool = False, deep: bool = False, exif: bool = True) -> np.ndarray:
     """`(H, W, 3)` uint8 RGB. If `deep`, an image of more than 8 bits keeps its samples, and if grey its one band."""
-    with opened(path, scene=scene) as image:
+    with opened(path, scene=scene, exif=exif) as image:
         if (samples := deep_samples(image, path)) is None:
             image = image.convert("RGBA") if image.mode == "P" else image  # in one step, Pillow warns of transparency
             return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
     if not deep:
-        raise UserError(
-            f"{path} has more than 8 bits a sample, and no one scaling suits all such images. Convert it to 8 bits."
-        )
+        raise UserError(f"{path} has more than 8 bits a sample, which only predict supports. Convert it to 8 bits.")
     return samples
 
 
@@ -57,20 +56,60 @@ def write_image(path: Path, pixels: np.ndarray, notes: PngImagePlugin.PngInfo | 
     return path
 
 
+def check_pixels(path: Path, count: float, *, scene: bool) -> None:
+    """Refuses an image with more pixels than the limit for a `scene`, or else for a tile."""
+    if count > (limit := MAX_SCENE_PIXELS if scene else MAX_PIXELS):
+        raise UserError(f"{path} has more than {limit:,} pixels. Cut it into tiles.")
+
+
+def check_same_orientation(image: Path, labels: Path, remedy: str) -> None:
+    """Refuses a pair that EXIF tags turn differently, unless its shape shows which way up the labels are."""
+    (turn, square), (other, _) = _orientation(image), _orientation(labels)
+    if turn != other and (square or (turn > 4) == (other > 4)):
+        raise UserError(
+            f"An EXIF tag turns {image if turn > 1 else labels}, but not {labels if turn > 1 else image} in the same "
+            f"way, so the labels may not lie on their objects. {remedy}"
+        )
+
+
 @contextmanager
-def opened(path: Path, *, scene: bool = False) -> Iterator[Image.Image]:
-    """The image, within the limit for a `scene` or for a tile. Any failure to read it names the file."""
-    limit = MAX_SCENE_PIXELS if scene else MAX_PIXELS
-    too_large = UserError(f"{path} has more than {limit:,} pixels. Cut it into tiles.")
+def opened(path: Path, *, scene: bool = False, exif: bool = True, labels: bool = False) -> Iterator[Image.Image]:
+    """Opens an image with Pillow. Any failure to read it names the file.
+
+    Args:
+        path: The file.
+        scene: Whether the size limit for scenes applies, and not that for tiles.
+        exif: Whether the image is turned as its EXIF tag says.
+        labels: Whether it is a mask, of which no frame and no no-data value may be lost.
+    """
+    unsupported = "has many bands or deep samples, which only predict supports"
     try:
         with Image.open(path) as image:
-            if image.width * image.height > limit:
-                raise too_large
-            ImageOps.exif_transpose(image, in_place=True)
+            check_pixels(path, image.width * image.height, scene=scene)
+            tags = getattr(image, "tag_v2", {})
+            if tags.get(277, 1) > len(image.getbands()) and (labels or image.mode != "RGB"):
+                raise UserError(f"{path} {unsupported}. Save it with one or three bands of 8 bits.")
+            if labels and (42113 in tags or getattr(image, "n_frames", 1) > 1):
+                raise UserError(
+                    f"{path} has several pages or a no-data value. Save it as one page of class ids, or for a GeoTIFF "
+                    'install the geo extra: pip install ".[geo]"'
+                )
+            if exif:
+                ImageOps.exif_transpose(image, in_place=True)
             yield image
     except Image.DecompressionBombError:
-        raise too_large from None
+        check_pixels(path, math.inf, scene=scene)
     except FileNotFoundError:
         raise UserError(f"There is no file {path}. Check the path.") from None
     except (OSError, SyntaxError, ValueError) as error:
+        if isinstance(error, Image.UnidentifiedImageError) and path.suffix.lower() in (".tif", ".tiff"):
+            raise UserError(f"{path} {unsupported}, or is damaged. Save it with one or three 8-bit bands.") from None
         raise UserError(f"{path} cannot be read as an image ({error}). Replace it with a whole copy.") from None
+
+
+def _orientation(path: Path) -> tuple[int, bool]:
+    """Returns the EXIF orientation, where 1 is upright and 5 to 8 swap the sides, and whether the image is square."""
+    with suppress(OSError, SyntaxError, ValueError, Image.DecompressionBombError), Image.open(path) as image:
+        turn = image.getexif().get(ExifTags.Base.Orientation, 1)
+        return turn if turn in range(1, 9) else 1, image.width == image.height
+    return 1, False

@@ -124,7 +124,8 @@ class MultiClassLessons(Lessons):
     def load(self, key: tuple[str, int]) -> Pair:
         """An augmented image with its labels."""
         name, draw = key
-        return self.augmentation(self.split.image(name), self.relabel[self.split.labels(name)], draw, keep_target=False)
+        labels = self.relabel[self.split.labels_of(name, self.places)]
+        return self.augmentation(self.split.image(name), labels, draw, keep_target=False)
 
     def losses(
         self, items: Sequence[tuple[str, int]], loaded: Mapping[tuple[str, int], Pair], progress: float

@@ -11,7 +11,7 @@ from protocols.console import in_threads
 from protocols.folds import Fold
 from protocols.images import write_image
 from protocols.jobs import SCORING_REVISION
-from protocols.masks import codes_of, decode
+from protocols.masks import count_values, decode, spell_value
 from protocols.recording import provenance, result_path, save_result
 from registry import UserError
 from registry.episodes import Episode, EpisodeList
@@ -102,11 +102,10 @@ def recorded(
 
 def _read_prediction(file: Path) -> np.ndarray:
     mask = decode(file)
-    codes, present = codes_of(mask.shown)
-    values = present.keys() - {0}
+    values = count_values(shown := mask.shown).keys() - {0}
     if len(values) > 1 or (mask.palette is None and not values <= {1, 255}):
         raise UserError(
-            f"{file} holds {', '.join(sorted(map(str, values))[:5])}, but a prediction has 0 for the background and "
-            "either 1 or 255 for the target. Threshold it, and save it as PNG."
+            f"{file} holds {', '.join(sorted(map(spell_value, values))[:5])}, but a prediction has 0 for the "
+            "background and either 1 or 255 for the target. Threshold it, and save it as PNG."
         )
-    return codes > 0
+    return shown != 0

@@ -86,7 +86,7 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
     add(
         "--label",
         metavar="VALUE",
-        help="the target in masks of several classes: 3, 0,0,127, several joined by +, or any",
+        help="the target's value in the masks: 3, 0,0,127, several joined by +, or any",
     )
     add("--tile", metavar="SIDE", help="tile side in pixels, or 0 for whole images (default: by the objects' size)")
     add("--overlap", metavar="SHARE", help="of neighbouring tiles (default: 0.25)")

@@ -85,7 +85,10 @@ def _command(**arguments: Any) -> None:
     folder = prepare(**arguments)
     benchmark = BENCHMARK_OF.get(arguments["dataset"], arguments["dataset"])
     skip = {"protocol.unpaired": "skip"} if arguments.get("skip_unpaired") else {}
-    check(f"{benchmark}-1shot", data=folder, settings=skip).show()
+    checked = check(f"{benchmark}-1shot", data=folder, settings=skip)
+    print(checked.report)
+    if checked.error:  # a sample of a data set is prepared well even if it is too small to be scored
+        raise UserError(checked.error)
 
 
 def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.prepare") -> int:

@@ -87,12 +87,14 @@ class Protocol:
     @cached_property
     def train(self) -> Index:
         """The training split."""
-        return Index.of(self.source.split(self.data, "train"))
+        return Index.of(self.source.split(self.data, "train"), skip=self.rules.unpaired == "skip")
 
     @cached_property
     def test(self) -> Index:
         """The split that episodes are scored on."""
-        return self.train if self.validate else Index.of(self.benchmark.split(self.data, "test"))
+        if self.validate:
+            return self.train
+        return Index.of(self.benchmark.split(self.data, "test"), skip=self.rules.unpaired == "skip")
 
     @property
     def test_changes(self) -> dict[str, Any]:

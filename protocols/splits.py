@@ -1,22 +1,29 @@
 """A split of a data set, and its index: which classes each image holds."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from protocols.console import in_threads
-from protocols.images import read_image
-from protocols.masks import Colours, count_labels, read_binary, read_labels
+from protocols.console import in_threads, say_once
+from protocols.data.label_map import LabelMap
+from protocols.images import check_same_orientation, read_image
+from protocols.masks import Colours, count_values, decode, read_binary, spell_value
 from registry import IGNORE, UserError
 from registry.storage import Memo, bulk_loading, digest, stamp
 
-INDEX_REVISION = 3
+INDEX_REVISION = 4
 """Raise it when a reader decodes the same file differently, so that kept indexes are made again."""
+
+SKIP_RULE = "--set protocol.unpaired=skip"
+EXIF_REMEDY = (
+    "Add 'exif: apply' to the YAML file if the labels were drawn on the images as a viewer shows them, or "
+    "'exif: ignore' if on the stored pixels."
+)
 
 Pairs = Mapping[str, tuple[Path, Path]]
 """An image and the file of its labels, by a name that does not depend on the machine."""
@@ -32,6 +39,8 @@ class Split:
         files: The image and the labels of each sample.
         classes: The name of each class id. 0 is the background.
         colours: The id of each mask colour.
+        meaning: The id of each mask value, where the values are not simply those ids and colours.
+        exif: Whether EXIF rotation is applied or ignored. `check` applies it, but refuses a pair that it turns apart.
     """
 
     dataset: str
@@ -39,26 +48,46 @@ class Split:
     files: Pairs
     classes: Mapping[int, str]
     colours: Colours
+    meaning: LabelMap | None = field(default=None, kw_only=True)
+    exif: Literal["apply", "ignore", "check"] = field(default="apply", kw_only=True)
+
+    @cached_property
+    def label_map(self) -> LabelMap:
+        """The class id of each mask value."""
+        return self.meaning or LabelMap.of(list(self.classes), self.colours)
 
     @property
     def reading(self) -> list[Any]:
         """All that decides a sample's labels, apart from its files."""
-        return [type(self).__name__, list(self.classes.items()), str(self.colours)]
+        return [type(self).__name__, list(self.classes.items()), str(self.label_map), self.exif]
+
+    def describe(self, label: int) -> str:
+        """Says how the labels hold that class id, the background or what is ignored."""
+        values = [spell_value(value) for value, own in self.label_map.ids.items() if own == label]
+        return " or ".join([*values, *["no-data"] * (label == IGNORE)]) or "none"
 
     def image(self, name: str) -> np.ndarray:
-        """`(H, W, 3)` uint8 RGB."""
-        return read_image(self.files[name][0])
+        """Returns `(H, W, 3)` uint8 RGB."""
+        return read_image(self.files[name][0], exif=self.exif != "ignore")
 
     def labels(self, name: str) -> np.ndarray:
-        """`(H, W)` class ids; 255 is ignored."""
-        return read_labels(self.files[name][1], self.colours)
+        """Returns `(H, W)` class ids; 255 is ignored."""
+        return self.label_map.labels(decode(file := self.files[name][1], exif=self.exif != "ignore"), file)
+
+    def labels_of(self, name: str, classes: Collection[int]) -> np.ndarray:
+        """Returns labels in which no other class covers a pixel of those, which matters only where classes overlap."""
+        return self.labels(name)
+
+    def summary(self, name: str, labels: np.ndarray) -> tuple[dict[int, int], str]:
+        """Returns the pixels of each class in a sample with those `labels`, and the digest of its labels."""
+        return count_classes(labels, self.classes, self.files[name][1]), digest(labels.astype("<u2").tobytes())
 
     def mask(self, name: str, class_id: int, kind: str = "dense") -> np.ndarray:
         """`(H, W)` uint8: 1 for the class, 255 ignored, and 0 for all else, other classes included.
 
         Its `bbox` or `scribble` depends on the image and the class alone, so it is the same in every episode.
         """
-        labels = self.labels(name)
+        labels = self.labels_of(name, [class_id])
         if kind != "dense":
             from protocols.data.weak import weaken
 
@@ -76,40 +105,13 @@ class BinarySplit(Split):
 
     class_of: Mapping[str, int]
 
+    def describe(self, label: int) -> str:
+        """Masks are only bright or dark."""
+        return {0: "dark", IGNORE: "none"}.get(label, "bright")
+
     def labels(self, name: str) -> np.ndarray:
         """`(H, W)`: the sample's class id, or 0."""
         return read_binary(self.files[name][1]) * np.uint16(self.class_of[name])
-
-
-@dataclass(frozen=True)
-class MappedSplit(Split):
-    """Masks whose values are not the class ids.
-
-    Attributes:
-        ids: The id of each value that a mask may hold. Without any, only the `colours` count, even in a palette.
-    """
-
-    ids: Mapping[int, int]
-
-    @property
-    def reading(self) -> list[Any]:
-        """Includes the values' ids."""
-        return [*super().reading, list(self.ids.items())]
-
-    def labels(self, name: str) -> np.ndarray:
-        """`(H, W)` class ids; 255 is ignored."""
-        values = read_labels(self.files[name][1], self.colours, painted=not self.ids)
-        if not self.ids:
-            return values
-        present = count_labels(values)
-        if strays := [value for value in present if value not in self.ids]:
-            raise UserError(
-                f"{self.files[name][1]} holds the label {strays[0]}, which is none of {self.dataset}'s classes. "
-                "Add it to the classes, or repair the mask."
-            )
-        table = np.zeros(int(max(present)) + 1, np.uint16)
-        table[list(map(int, present))] = [self.ids[value] for value in present]
-        return table[values.astype(np.uint16, copy=False)]
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,7 @@ class Index:
         images: For each name, the digest of its image file.
         labels: For each name, the digest of its decoded labels.
         pixels: For each name, the digest of its decoded image, which a copy in another lossless format shares.
+        others: For each name, its background pixels and its ignored pixels.
     """
 
     split: Split
@@ -129,6 +132,7 @@ class Index:
     images: Mapping[str, str]
     labels: Mapping[str, str]
     pixels: Mapping[str, str]
+    others: Mapping[str, tuple[int, int]]
 
     @cached_property
     def hash(self) -> str:
@@ -136,8 +140,11 @@ class Index:
         return digest([self.images, self.labels])
 
     @classmethod
-    def of(cls, split: Split) -> "Index":
-        """Indexes the files that are new or have changed since the last run; the rest come from the cache folder."""
+    def of(cls, split: Split, *, skip: bool = False) -> "Index":
+        """Indexes the files that are new or have changed since the last run; the rest come from the cache folder.
+
+        Labels of another size than their image are an error, unless such pairs are to be skipped.
+        """
         memo = Memo("indexes", [INDEX_REVISION, str(split.folder.resolve()), split.reading])
         with bulk_loading():
             known, stamped = memo.get() or {}, cache(stamp)
@@ -149,23 +156,32 @@ class Index:
                     known[keys[name]] = [stamps[name], *entry]
             finally:
                 memo.put(known)
+        misfits = {name: known[key][1] for name, key in keys.items() if len(known[key]) == 2}
+        unpaired(list(misfits.values()), skip=skip, remedy="Replace the one that is wrong")
         with bulk_loading():
-            areas, *digests = ({name: known[key][place] for name, key in keys.items()} for place in range(1, 5))
-            return cls(split, {name: dict(pairs) for name, pairs in areas.items()}, *digests)
+            keys = {name: key for name, key in keys.items() if name not in misfits}
+            areas, *rest = ({name: known[key][column] for name, key in keys.items()} for column in range(1, 6))
+            return cls(split, {name: dict(pairs) for name, pairs in areas.items()}, *rest)
 
 
-def check_sizes(files: tuple[Path, Path], image: np.ndarray, labels: np.ndarray) -> None:
-    """Refuses labels of another size than their image."""
-    if labels.shape != image.shape[:2]:
-        raise UserError(
-            f"{files[1]} is {labels.shape[1]}×{labels.shape[0]}, but its image is {image.shape[1]}×{image.shape[0]} "
-            f"({files[0]}). Replace the one that is wrong."
-        )
+def unpaired(faults: list[str], *, skip: bool, option: str = SKIP_RULE, remedy: str = "Add the missing file") -> None:
+    """Reports the files that lack a fitting partner: as an error, unless they are to be skipped."""
+    if faults:
+        fault = faults[0] + (f", like {len(faults) - 1} more" if faults[1:] else "")
+        if not skip:
+            raise UserError(f"{fault}. {remedy}, or leave such files out with {option}.")
+        say_once(f"Left out: {fault}.")
+
+
+def size_misfit(files: tuple[object, object], image: tuple[int, ...], labels: tuple[int, ...]) -> str:
+    """Describes labels whose shape is not their image's; returns nothing if they fit."""
+    sizes = f"{files[1]} is {labels[1]}×{labels[0]}, but its image is {image[1]}×{image[0]} ({files[0]})"
+    return "" if labels == image[:2] else sizes
 
 
 def count_classes(labels: np.ndarray, classes: Mapping[int, str], origin: Path) -> dict[int, int]:
     """The pixels of each class that is present. A label that is no class's is an error in the file `origin`."""
-    areas = count_labels(labels)
+    areas = count_values(labels)
     if strays := [label for label in areas if label not in (0, IGNORE) and label not in classes]:
         raise UserError(
             f"{origin} holds the label {strays[0]}, but the data set has only 0 (background), "
@@ -174,14 +190,16 @@ def count_classes(labels: np.ndarray, classes: Mapping[int, str], origin: Path) 
     return {int(label): area for label, area in areas.items() if label in classes}
 
 
-def _inspect(split: Split, name: str) -> tuple[list[tuple[int, int]], str, str, str]:
-    image_file, mask_file = files = split.files[name]
-    image, labels = split.image(name), split.labels(name)
-    check_sizes(files, image, labels)
-    areas = count_classes(labels, split.classes, mask_file)
-    return (
-        list(areas.items()),
-        digest(image_file.read_bytes()),
-        digest(labels.astype("<u2").tobytes()),
-        digest(image.tobytes()),
-    )
+def _inspect(split: Split, name: str) -> list[Any]:
+    """Returns a sample's entries in the index, or only the description of its misfit."""
+    files, image, labels = split.files[name], split.image(name), split.labels(name)
+    if misfit := size_misfit(files, image.shape, labels.shape):
+        turned = split.exif == "check" and labels.shape == image.shape[1::-1]
+        return [misfit + ", as when 'exif: ignore' is missing from the YAML file" * turned]
+    if split.exif == "check":
+        check_same_orientation(*files, EXIF_REMEDY)
+    areas, labels_digest = split.summary(name, labels)
+    others = [int(np.count_nonzero(labels == label)) for label in (0, IGNORE)]
+    pixels = digest(image.tobytes())
+    file = pixels if split.exif == "ignore" else digest(files[0].read_bytes())  # one file then gives other pixels
+    return [list(areas.items()), file, labels_digest, pixels, others]

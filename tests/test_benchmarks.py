@@ -119,7 +119,7 @@ def test_pascals_training_lists(tmp_path):
     with pytest.raises(UserError, match=r"needs SBD's labels.*train_list=voc"):
         listed()
     lines(tmp_path / "VOCdevkit/VOC2012/ImageSets/Segmentation/train.txt", ["2008_0010"])
-    assert "train.txt and val.txt" in check("pascal-1shot", data=tmp_path).fault
+    assert "train.txt and val.txt" in check("pascal-1shot", data=tmp_path).error
 
 
 def test_a_released_list_is_read_in_place_however_it_is_saved(published, tmp_path):
@@ -167,6 +167,12 @@ def test_later_instances_cover_earlier_ones_and_crowds_are_background(encoding, 
     assert crowd.tolist() == square(1).tolist()
 
 
+def test_an_opencv_that_fills_polygons_differently_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("cv2.__version__", "4.10.0")
+    with pytest.raises(UserError, match=r"OpenCV 4\.10\.0 .* 4\.11 or later"):
+        drawn(tmp_path, (3, SQUARE))
+
+
 def test_run_length_masks(tmp_path):
     code = rle.encode(np.asfortranarray(square(1)))
     assert drawn(tmp_path, (90, code | {"counts": code["counts"].decode()})).tolist() == square(2).tolist()
@@ -177,8 +183,10 @@ def test_run_length_masks(tmp_path):
     ("annotation", "message"),
     [
         ((4, SQUARE), "does not list image 0 or category 4"),
-        ((3, []), "a 'c' in a.jpg has no segmentation"),
-        ((3, [[1, 2, 3]]), "not a whole COCO instances file"),
+        ((3, []), "a 'c' in a.jpg, has no segmentation"),
+        ((3, [[1, 2, 3]]), "annotation 0, a 'c' in a.jpg, has a malformed polygon .it has an odd number"),
+        ((3, [[1, 2, 9, 9, None, None]]), "a coordinate is null"),
+        ((3, [[1, 2, 9, 9, 1e12, 5]]), "far outside any image"),
         ((3, {"size": [60, 70], "counts": [5]}), "run-length mask that does not fit a.jpg"),
     ],
 )
@@ -237,12 +245,12 @@ def test_a_wrong_folder_is_explained(name, bench, tmp_path, capsys):
 
 
 def test_the_check_counts_each_class_and_draws_it(tiles, tmp_path):
-    report, fault = check("isaid-5shot", data=tiles, folds=[0], overlays=tmp_path)
+    report, error, *_ = check("isaid-5shot", data=tiles, folds=[0], overlays=tmp_path)
     assert "105 images" in report
     assert "the benchmark has 6,363" in report
     assert re.search(r"ship +test +7 +1,392\n", report)
     assert re.search(r"harbor +training +5 +too few", report)
-    assert (fault, len(list(tmp_path.glob("isaid-*.png")))) == ("", 5)
+    assert (error, len(list(tmp_path.glob("isaid-*.png")))) == ("", 5)
 
 
 @needs_real_data

@@ -8,8 +8,9 @@ from PIL import Image
 from protocols import images, splits
 from protocols.benchmarks import scenes
 from protocols.benchmarks.isaid import COLOURS, TABLE, ISaid
+from protocols.data.label_map import LabelMap
 from protocols.images import read_image
-from protocols.masks import read_labels
+from protocols.masks import decode
 from protocols.protocol import Protocol
 from protocols.splits import Index
 from registry import UserError
@@ -19,6 +20,10 @@ from tests.tools import REAL, needs_real_data
 LABELS = np.array([[0, 3, 3], [15, 255, 0]], np.uint8)
 PALETTE = np.zeros((256, 3), np.uint8)
 PALETTE[[*COLOURS.values(), 255]] = [*COLOURS, (255, 255, 255)]
+
+
+def read_labels(file):
+    return LabelMap.of(list(ISaid.classes), COLOURS).labels(decode(file), file)
 
 
 def with_palette(indices, palette):
@@ -37,19 +42,21 @@ MASKS = {
     "the classes' palette": lambda: with_palette(LABELS, PALETTE),
     "another palette": lambda: with_palette(LABELS, np.random.RandomState(0).randint(0, 256, (256, 3))),
     "colours, renumbered by an editor": lambda: Image.fromarray(PALETTE[LABELS]).quantize(4),
-    "grey, renumbered by an editor": lambda: Image.fromarray(LABELS).convert("RGB").quantize(4),
+    "grey, renumbered by an editor": lambda: with_palette(
+        np.uint8([[2, 0, 0], [1, 3, 2]]), np.repeat([3, 15, 0, 255], 3)
+    ),
 }
 
 
 @pytest.mark.parametrize("form", MASKS)
 def test_a_mask_reads_the_same_however_it_is_saved(form, tmp_path):
     MASKS[form]().save(tmp_path / "mask.png")
-    assert read_labels(tmp_path / "mask.png", COLOURS).tolist() == LABELS.tolist()
+    assert read_labels(tmp_path / "mask.png").tolist() == LABELS.tolist()
 
 
 def test_a_palette_that_shows_the_last_class_as_white_keeps_it(tmp_path):
     with_palette(np.array([[0, 15]], np.uint8), np.repeat(17 * np.arange(16), 3)).save(tmp_path / "mask.png")
-    assert read_labels(tmp_path / "mask.png", COLOURS).tolist() == [[0, 15]]
+    assert read_labels(tmp_path / "mask.png").tolist() == [[0, 15]]
 
 
 @pytest.mark.parametrize("mode", ["L", "RGBA", "CMYK", "P"])
@@ -111,7 +118,7 @@ FAULTS = {
     "cannot be read": lambda image, mask: image.write_bytes(image.read_bytes()[:500]),
     "is 8×9, but its image is 80×72": lambda image, mask: Image.new("L", (8, 9)).save(mask),
     "holds the label 16": lambda image, mask: Image.new("L", (80, 72), 16).save(mask),
-    r"has the colour \(1, 2, 3\)": lambda image, mask: Image.new("RGB", (80, 72), (1, 2, 3)).save(mask),
+    "has the colour 1,2,3": lambda image, mask: Image.new("RGB", (80, 72), (1, 2, 3)).save(mask),
     "more than 8 bits": lambda image, mask: Image.new("I;16", (80, 72)).save(image),
     "has more than 8 bits": lambda image, mask: cv2.imwrite(image, np.zeros((72, 80, 3), np.uint16)),
     "holds deep colours, fractions": lambda image, mask: Image.new("F", (80, 72), 0.5).save(mask, "TIFF"),
@@ -134,15 +141,9 @@ def test_an_image_past_the_limit_is_refused(tiles, monkeypatch):
         read_image(tiles / "val/images/P0000.png")
 
 
-def test_training_on_a_test_image_is_refused(copy):
-    Image.open(copy / "val/images/P0000.png").save(copy / "train/images/P0009.png", compress_level=0)
-    with pytest.raises(UserError, match=r"P0009\.png is the same as .*P0000\.png"):
-        _ = Protocol("isaid-1shot", copy, {}).fold(0).train_sampler
-
-
 def test_only_the_known_counts_are_official(tiles):
     areas = {f"{label}-{n}": {label: 2048} for label, row in enumerate(TABLE, 1) for n in range(row[2])}
-    assert ISaid().standing(Index(None, areas, {}, {}, {})) == "official"
+    assert ISaid().standing(Index(None, areas, {}, {}, {}, {})) == "official"
     assert ISaid().standing(index(tiles)) == "other"
 
 

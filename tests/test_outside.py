@@ -11,7 +11,7 @@ from PIL import Image
 
 from protocols import cli
 from protocols.export import export
-from protocols.masks import read_labels
+from protocols.masks import decode
 from protocols.score import score
 from registry import UserError
 from tests.layouts import save
@@ -52,7 +52,7 @@ def test_an_export_holds_the_episodes_with_their_weak_supports(outside, bench):
     for listed, episode in zip(episodes, job.lists[0].episodes, strict=True):
         assert listed["query"].endswith(f"{episode.query}.png")
         expected = job.fold.protocol.test.split.mask(episode.supports[1], episode.class_id, "bbox")
-        assert np.array_equal(read_labels(Path(listed["supports"][1]["mask"]), {}), expected)
+        assert np.array_equal(decode(Path(listed["supports"][1]["mask"])).pixels, expected)
     assert cli.main(command) == 0
     (row,) = read_csv(bench.out / "results.csv")
     assert (row["origin"], row["episodes_hash"]) == ("outside", job.lists[0].hash)

@@ -139,7 +139,7 @@ def test_neither_a_rule_nor_the_files_name_hides_what_a_model_has_seen(data):
     own = protocol(data, FOLDERS)
     other = Protocol(str(shutil.copy(data / "mine.yaml", data / "other.yaml")), data, {"min_area": 2600})
     assert other.train.hash == own.train.hash
-    assert {*other.fold(1).unseen_classes} <= {*own.fold(0).seen_classes}
+    assert other.fold(0).seen_classes == own.fold(0).seen_classes == (("own", "class 2"), ("own", "class 3"))
 
 
 def test_named_splits_folds_and_rules(data):
@@ -164,6 +164,41 @@ def test_coco_json_trains_bam_and_an_edit_starts_a_new_table(bench, data):
         assert result.protocol.images == 9
     assert len(list(bench.out.glob("tables/mine*.csv"))) == 2
     assert "a user's protocol" in read_csv(bench.out / "tables/mine.csv")[0]["Measured"]
+
+
+WALL, WINDOW = [[0, 0, 49, 0, 49, 49, 0, 49]], [[10, 10, 19, 10, 19, 19, 10, 19]]
+
+
+def facades(data, *shapes, classes=""):
+    content = layouts.instances(["é0.jpg"], [(0, *shape) for shape in shapes], {1: "wall", 2: "window"})
+    lines(data / "labels.json", [json.dumps(content)])
+    return protocol(data, f"test: {{images: mes images, annotations: labels.json}}\n{classes}").test
+
+
+def test_in_a_users_polygons_each_class_keeps_its_pixels(data):
+    first, second = facades(data, (2, WINDOW), (1, WALL)), facades(data, (1, WALL), (2, WINDOW))
+    assert (first.areas["é0.jpg"], first.hash) == ({1: 2500, 2: 100}, second.hash)
+    assert [int(first.split.mask("é0.jpg", label).sum()) for label in (1, 2)] == [2500, 100]
+    assert np.bincount(first.split.labels_of("é0.jpg", [1, 2]).ravel()).tolist() == [1700, 2400, 100]
+    assert facades(data, (2, WINDOW), (1, WALL), classes="classes: [window]").areas["é0.jpg"] == {1: 100}
+    assert facades(data, (1, WALL), (2, WINDOW), classes="classes: [wall]").areas["é0.jpg"] == {1: 2500}
+
+
+@pytest.mark.parametrize(
+    ("polygon", "cause"),
+    [([1, 1, 30, 30], "fewer than three points"), ([0.1, 0.1, 0.9, 0.1, 0.5, 1], "from 0 to 1"), (["a"] * 6, "")],
+)
+def test_a_malformed_polygon_is_named(polygon, cause, data):
+    with pytest.raises(UserError, match=f"annotation 1, a 'window' in é0.jpg, has a malformed polygon .*{cause}"):
+        facades(data, (1, WALL), (2, [polygon]))
+
+
+@pytest.mark.parametrize("rule", ["last", "best"])
+def test_a_renamed_file_keeps_its_training(rule, bench, data):
+    file = lines(data / "mine.yaml", [FOLDERS, f"rules: {{checkpoint: {rule}}}"])
+    (before,) = bench.run("baseline", protocol=file)
+    (after,) = bench.run("baseline", protocol=file.rename(data / "ships.yaml"))
+    assert (len(bench.checkpoints()), after.counts, after.protocol.benchmark) == (1, before.counts, "ships")
 
 
 def test_folds_of_unequal_size_each_train_their_own_base_learner(bench, data):
@@ -197,7 +232,7 @@ def test_file_names_that_are_not_utf8(bench, data):
 def test_a_console_that_cannot_show_a_class_name(data):
     file = lines(data / "mine.yaml", [FOLDERS, "classes: [a, b, 桥]"])
     printed = python("-m", "protocols.check", "--protocol", file, PYTHONIOENCODING="ascii")
-    assert (printed.returncode, printed.stdout.count("\\u6865")) == (0, 3)
+    assert (printed.returncode, printed.stdout.count("\\u6865")) == (0, 4)
 
 
 def test_a_list_can_take_a_benchmarks_classes_and_recipes(published, tmp_path):
@@ -225,12 +260,16 @@ def test_a_list_can_take_a_benchmarks_classes_and_recipes(published, tmp_path):
         (f"{FOLDERS}classes: [a, b, a]", "name 'a' twice"),
         (f"{FOLDERS}classes: {{a: 1, b: 1}}", "two meanings"),
         (f"{FOLDERS}classes:\n  a: #ff0000", "'#rrggbb' in quotes"),
-        (f"{FOLDERS}{PAINTED}", r"has the colour \(1, 1, 1\)"),
+        (f"{FOLDERS}{PAINTED}", "holds the label 1, which is no class"),
         (f"{FOLDERS}{LISTED}folds: [[ete]]", "Unknown class 'ete'"),
         (f"{FOLDERS}{LISTED}folds: [[no], [no]]", "in two folds"),
         (f"{FOLDERS}names: mine.yaml", "which has no labelled image"),
         (f"{FOLDERS}names: empty.txt", r"empty\.txt lists no images"),
         (f"{FOLDERS}{LISTED}like: isaid", "brings its own classes"),
+        ("classes: " + "[" * 600 + "]" * 600, "nests its lists or keys too deeply"),
+        (f"{FOLDERS}scene: '('", "no regular expression"),
+        (f"{FOLDERS}scene: '(x)_'", "finds no scene in the name"),
+        ("images: masks\nannotations: masks", "YOLO and GeoJSON labels are not supported"),
         (f"{FOLDERS}folds: 4", "only 3 classes"),
         (f"{FOLDERS}test_share: 0,5", "test_share=0,5"),
         (f"{FOLDERS}rules: {{min_aera: 1}}", "Did you mean 'rules.min_area'"),
@@ -246,7 +285,7 @@ def test_a_legacy_encoding_and_lossy_masks_are_refused(data):
     with pytest.raises(UserError, match=r"mine\.yaml is not UTF-8"):
         protocol(data, FOLDERS + LISTED, encoding="cp1252")
     Image.fromarray(square(255)).save(data / "masks/site 0/é0.png", "JPEG")
-    with pytest.raises(UserError, match=r"é0\.png has so many shades"):
+    with pytest.raises(UserError, match="The masks have shades"):
         protocol(data, FOLDERS)
 
 

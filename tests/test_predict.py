@@ -7,15 +7,17 @@ import cv2
 import numpy as np
 import pytest
 import rasterio
+from PIL import Image, PngImagePlugin
 
 from protocols.images import read_image
 from protocols.inference import tiles
 from protocols.inference.rasters import ArrayRaster, Reading, opened
+from protocols.inference.supports import support_masks
 from protocols.masks import read_binary
 from protocols.predict import Predictor, Support, main, predict
 from registry import METHODS, UserError
 from tests.layouts import save
-from tests.tools import OURS, small
+from tests.tools import OURS, PLACE, small, write_tiff
 
 COLOURS = """
 import torch
@@ -41,7 +43,6 @@ class Colours(Method):
         means = episodes.supports["means"].mean(dim=1)[..., None, None]
         return Prediction(-(episodes.query["pixels"][:, None] - means).square().sum(dim=2))
 """
-PLACE = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.5, 0, 400_000, 0, -0.5, 5_000_000)}
 
 
 @pytest.fixture(scope="module")
@@ -57,13 +58,6 @@ def scene(height, width, seed=0, side=40):
     for top, left in random.randint(0, [height - side, width - side], (max(1, height * width // 40_000), 2)):
         mask[top : top + side, left : left + side] = True
     return np.where(mask[..., None], np.uint8([200, 40, 40]), np.uint8([40, 160, 60])), mask
-
-
-def write_tiff(path, bands, **options):
-    shape = dict(zip(("count", "height", "width"), bands.shape, strict=True))
-    with rasterio.open(path, "w", driver="GTiff", dtype=bands.dtype, **shape, **PLACE | options) as dataset:
-        dataset.write(bands)
-    return path
 
 
 @pytest.fixture
@@ -158,6 +152,47 @@ def test_deep_samples_and_many_bands(tmp_path):
         assert stretched[0, [2, 26, 98]].tolist() == [[0] * 3, [64] * 3, [255] * 3]
 
 
+def test_no_data_in_one_band_stays_out_of_its_stretch(tmp_path):
+    ramp = np.tile(np.arange(101, dtype=np.float32), (3, 2, 1))
+    ramp[0, 0] = -9999
+    assert seen(write_tiff(tmp_path / "a.tif", ramp, nodata=-9999))[:, 26].tolist() == [[0, 64, 64], [64] * 3]
+
+
+def test_a_mask_keeps_an_unusual_place_and_a_complex_query_is_named(colours, support, tmp_path):
+    pixels, out = scene(64, 64)[0].transpose(2, 0, 1), tmp_path / "out"
+    points = [rasterio.control.GroundControlPoint(*each) for each in ((0, 0, 1, 2), (0, 64, 2, 2), (64, 0, 1, 3))]
+    queries = [
+        write_tiff(tmp_path / "radar.tif", pixels.astype(np.complex64)),
+        write_tiff(tmp_path / "sidecar.tif", pixels, crs="+proj=eqearth +lon_0=10 +datum=WGS84"),
+        write_tiff(tmp_path / "points.tif", pixels, gcps=points, crs=rasterio.CRS(), transform=None),
+    ]
+    with pytest.raises(UserError, match=r"(?s)radar\.tif has complex samples.*The other 2 masks"):
+        predict([support], queries, out, colours)
+    with rasterio.open(out / "sidecar.tif") as mask, rasterio.open(queries[1]) as query:
+        assert mask.crs == query.crs is not None
+    with rasterio.open(out / "points.tif") as mask:
+        assert [(point.x, point.y) for point in mask.gcps[0]] == [(1, 2), (2, 2), (1, 3)]
+    assert not list(out.glob(".*"))
+    with rasterio.open(*predict([support], write_tiff(queries[1], pixels), out, colours)) as mask:
+        assert mask.crs == PLACE["crs"]
+
+
+@pytest.mark.parametrize("suffix", ["tif", "png"])
+def test_a_mask_that_was_corrected_in_place_is_kept(suffix, colours, support, tmp_path):
+    query, file = write_tiff(tmp_path / "a.tif", scene(64, 64)[0].transpose(2, 0, 1)), tmp_path / f"out/a.{suffix}"
+    predict([support], query, tmp_path / "out", colours)
+    if suffix == "tif":
+        with rasterio.open(file, "r+") as dataset:
+            dataset.write(np.ones((64, 64), np.uint8), 1)
+    else:
+        (notes := PngImagePlugin.PngInfo()).add_text("Software", Image.open(file).info["Software"])
+        Image.new("L", (64, 64), 255).save(file, pnginfo=notes)
+    corrected = file.read_bytes()
+    with pytest.raises(UserError, match=rf"a\.{suffix} was not written by predict, or has been edited"):
+        predict([support], query, tmp_path / "out", colours)
+    assert file.read_bytes() == corrected
+
+
 def layer(mask):
     return np.dstack([np.zeros((*mask.shape, 3), np.uint8), mask * np.uint8(255)])
 
@@ -182,18 +217,20 @@ MASKS = {
 @pytest.mark.parametrize("form", MASKS)
 def test_a_mask_is_the_same_however_it_is_saved(form, tmp_path):
     mask = scene(256, 256, side=43)[1]
-    assert np.array_equal(Support("", MASKS[form](tmp_path / "mask.png", mask)).labels((256, 256), None, ""), mask)
+    assert np.array_equal(
+        *support_masks([Support("", MASKS[form](tmp_path / "mask.png", mask))], [mask.shape], None), mask
+    )
 
 
 def test_masks_of_several_classes_boxes_and_scribbles():
     def labels(label=None, shape=(1, 4), **kind):
-        return Support("", **kind).labels(shape, label, "image")
+        return next(support_masks([Support("image", **kind)], [shape], label))
 
     several = np.uint8([[0, 3, 7, 255]])
     assert [labels(each, mask=several)[0].tolist() for each in ("7", "any")] == [[0, 0, 1, 255], [0, 1, 1, 255]]
     painted = np.uint8([[(0, 0, 0), (0, 0, 127), (0, 127, 127), (5, 0, 0)]])
     assert labels("0,0,127+5,0,0", mask=painted).tolist() == [[0, 1, 0, 1]]
-    with pytest.raises(UserError, match=r"holds 0,0,127 and 0,127,127 and 5,0,0 besides 0.*--label any"):
+    with pytest.raises(UserError, match=r"holds 0 and 0,0,127 and 0,127,127 and 5,0,0.*--label any"):
         labels(mask=painted)
     assert labels(boxes=[(0, 0, 1, 1), (2, 0, 3, 1)]).tolist() == [[1, 0, 1, 0]]
     strokes = np.zeros((64, 64), np.uint8)
@@ -205,7 +242,7 @@ def test_masks_of_several_classes_boxes_and_scribbles():
     ("words", "message"),
     [
         ("--support support.png empty.png", r"empty\.png is empty"),
-        ("--support support.png small.png", r"small\.png is 9×9, but support\.png is 256×256"),
+        ("--support support.png small.png", r"small\.png is 9×9, but its image is 256×256 \(support\.png"),
         ("--support gone.png mask.png", r"no file gone\.png"),
         ("--box support.png 10 10 300 20", "does not lie in"),
         ("--box support.png 1 2 3 x", "four numbers"),

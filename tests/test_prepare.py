@@ -42,6 +42,18 @@ def test_isaid_scenes_become_the_tiles_with_a_large_object(scenes, tmp_path):
     assert state(scenes) == before
 
 
+def test_r2nets_tiles_all_hold_a_class_and_empty_ones_from_before_are_removed(scenes, tmp_path, monkeypatch):
+    layouts.photo(scenes / "val/images/part1/P0003.png", labels := np.zeros((512, 1024), np.uint8))
+    labels[0, 0] = 1
+    layouts.save(next(scenes.glob("val/Semantic_masks/images/*")), labels)
+    with monkeypatch.context() as patch:
+        patch.setitem(tiling.ISAID_TILES, "isaid512", (512, 512, 0))
+        patch.setitem(tiling.REVISIONS, "isaid512", 0)
+        assert len(Protocol("isaid512-1shot", prepare("isaid512", scenes, tmp_path / "tiles"), {}).test.areas) == 2
+    tiles = Protocol("isaid512-1shot", prepare("isaid512", scenes, tmp_path / "tiles"), {}).test
+    assert tiles.areas == {"P0003_0_512_0_512": {1: 1}}
+
+
 def test_a_stopped_preparation_is_refused_and_then_finished(scenes, tmp_path, monkeypatch):
     cut, to = tiling._cut_isaid, tmp_path / "tiles"
 
@@ -94,7 +106,7 @@ def test_refusals(scenes, tmp_path, capsys):
     assert main(["isaid", "--from", str(scenes), "--to", str(to), "--skip-unpaired"]) == 0
     assert "holds isaid, not isaid512" in refusal(capsys, "isaid512", "--from", scenes, "--to", to, "--skip-unpaired")
     layouts.save(next(scenes.glob("val/Semantic_masks/images/*")), np.full((300, 500, 3), (1, 2, 3), np.uint8))
-    assert "the colour (1, 2, 3)" in refusal(capsys, "isaid", "--from", scenes, "--to", to, "--skip-unpaired")
+    assert "the colour 1,2,3" in refusal(capsys, "isaid", "--from", scenes, "--to", to, "--skip-unpaired")
 
 
 @pytest.mark.parametrize("archived", [False, True])

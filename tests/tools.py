@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import rasterio
 import torch
 from PIL import Image
 
@@ -27,6 +28,7 @@ needs_real_data = pytest.mark.skipif(not REAL.is_dir(), reason="the real samples
 OURS = sorted(name for name, entry in METHODS.entries.items() if entry.module.startswith("methods."))
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIDE = 64
+PLACE = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.5, 0, 400_000, 0, -0.5, 5_000_000)}
 
 
 def small(method):
@@ -118,6 +120,13 @@ def write_tiles(root, per_class=7):
             Image.fromarray(image).save(root / split / "images" / f"P{number:04}.png")
             Image.fromarray(labels).save(root / split / "semantic_png" / f"P{number:04}_instance_color_RGB.png")
     return root
+
+
+def write_tiff(path, bands, **options):
+    shape = dict(zip(("count", "height", "width"), bands.shape, strict=True))
+    with rasterio.open(path, "w", driver="GTiff", dtype=bands.dtype, **shape, **PLACE | options) as dataset:
+        dataset.write(bands)
+    return path
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """PASCAL to DeepGlobe, in PATNet's layout."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from protocols.benchmark import Part
@@ -43,5 +44,5 @@ class DeepGlobe(FromPascal):
             "scenes (http://deepglobe.org), and cut them with `fssbench prepare deepglobe --from FOLDER`."
         )
 
-    def scene(self, name: str) -> str:
-        return name.partition("/")[2].partition("_")[0]
+    def scenes(self, names: Collection[str]) -> dict[str, str]:
+        return {name: name.partition("/")[2].partition("_")[0] for name in names}

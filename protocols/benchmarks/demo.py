@@ -1,5 +1,6 @@
 """A benchmark that needs no data: generated scenes, written once to the cache folder."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
@@ -45,6 +46,9 @@ class Demo(Benchmark):
                             write_image(file, array)
                         bar.update()
         return Split("demo", folder, files, self.classes, {(0, 0, 0): 0})
+
+    def scenes(self, names: Collection[str]) -> dict[str, str]:
+        return {name: name for name in names}
 
     def standing(self, test: Index) -> Literal["generated"]:
         return "generated"

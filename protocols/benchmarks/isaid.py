@@ -1,5 +1,6 @@
 """iSAID-5i, in the layout of the SDM and DMNet releases or of R2Net's."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from protocols.benchmark import Benchmark, Known, Part, Rules, divide
@@ -66,8 +67,8 @@ class ISaid(Benchmark):
             f"img_dir/{name} and ann_dir/{name}. {HOW_TO_GET}"
         )
 
-    def scene(self, name: str) -> str:
-        return name.partition("_")[0]
+    def scenes(self, names: Collection[str]) -> dict[str, str]:
+        return {name: name.partition("_")[0] for name in names}
 
 
 @BENCHMARKS.register("isaid512")

@@ -43,6 +43,8 @@ class Description(Files):
     like: str | None = None
     classes: tuple[str, ...] | dict[str, str | tuple[str, ...]] | None = None
     folds: PositiveInt | tuple[tuple[str, ...], ...] | None = None
+    exif: Literal["apply", "ignore"] | None = None
+    scene: str | None = None
     test_share: float = Field(0.5, gt=0, le=1)
     split_seed: NonNegativeInt = 0
     shots: int = Field(1, ge=1, le=100)
@@ -58,7 +60,8 @@ class Description(Files):
 
     @classmethod
     def _from_text(cls, key: str, value: Any) -> Any:
-        return value if key == "folds" else super()._from_text(key, value)  # a number of folds is no list
+        # A number of folds is no list, and `scene: none` is a value.
+        return value if key in ("folds", "scene") else super()._from_text(key, value)
 
     def files(self, part: Literal["train", "test"]) -> Files | None:
         """The split's own keys, over those at the top; None if it has no section."""

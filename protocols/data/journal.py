@@ -22,11 +22,13 @@ class Piece(NamedTuple):
         name: The same in every run.
         sources: The files that it reads. It is done again if they change.
         write: Given the folder, writes its files there, and gives their paths.
+        revision: Raised when the same sources come to give other files, so that the work is done again.
     """
 
     name: str
     sources: Sequence[Path]
     write: Callable[[Path], Iterable[Path]]
+    revision: int = 0
 
 
 @contextmanager
@@ -53,7 +55,7 @@ def holds(folder: Path, names: Iterable[str]) -> bool:
 def fill(folder: Path, pieces: Sequence[Piece], label: str, workers: int) -> int:
     """Writes the pieces that are new, changed or incomplete, and returns how many those were."""
     done = _read(folder)
-    stamps = {piece.name: [stamp(file) for file in piece.sources] for piece in pieces}
+    stamps = {piece.name: [*map(stamp, piece.sources), *range(piece.revision)] for piece in pieces}
 
     def finished(piece: Piece) -> bool:
         before, files = done.get(piece.name, (None, ()))

@@ -6,15 +6,13 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from protocols.console import say
 from protocols.images import SUFFIXES
-from protocols.splits import Pairs
+from protocols.splits import SKIP_RULE, Pairs, unpaired
 from registry import UserError
 
 UNFINISHED = ".preparing"
 """A file that marks a folder for as long as `prepare` has not finished with it."""
 
-SKIP_RULE = "--set protocol.unpaired=skip"
 LIST_NAMES = {
     "train": ("voc_sbd_merge_noduplicate.txt", "train_data_list.txt", "train.txt"),
     "test": ("val_data_list.txt", "val.txt"),
@@ -74,15 +72,6 @@ def paired(images: Mapping[str, Path], masks: Mapping[str, Path], *, skip: bool,
         alone = sorted(present.keys() - partners.keys())
         unpaired([f"{present[name]} has no {what}" for name in alone], skip=skip, option=option)
     return {name: (images[name], masks[name]) for name in images if name in masks}
-
-
-def unpaired(faults: list[str], *, skip: bool, option: str = SKIP_RULE) -> None:
-    """Reports the files that lack their partner: as an error, unless they are to be skipped."""
-    if faults:
-        fault = faults[0] + (f", like {len(faults) - 1} more" if faults[1:] else "")
-        if not skip:
-            raise UserError(f"{fault}. Add the missing file, or leave such files out with {option}.")
-        say(f"Left out: {fault}.")
 
 
 def read_lines(file: Path) -> Iterator[tuple[int, str]]:

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from protocols.benchmark import Part
-from protocols.data.layout import locate, plain_name, unpaired
-from protocols.data.legend import Legend
-from protocols.splits import Pairs
+from protocols.data.layout import locate, plain_name
+from protocols.data.mask_meaning import VOID, Meaning, declared_meaning
+from protocols.splits import Pairs, unpaired
 from registry import IGNORE, UserError
 from registry.extras import mmseg_config, require
 
@@ -25,7 +25,7 @@ class MmsegData:
         self.file, self.places, self.config = file, places, mmseg_config(file)
 
     @property
-    def legend(self) -> Legend:
+    def meaning(self) -> Meaning:
         """The meaning of each mask value, after `reduce_zero_label` and a `label_map`."""
         dataset = self._dataset("test", lazy=True)
         names = dataset.metainfo["classes"]
@@ -34,7 +34,8 @@ class MmsegData:
         entries = [(names[new] if new < len(names) else "ignore", old + shift) for old, new in places.items()]
         ignored = {dataset.ignore_index, IGNORE, *range(shift)} - {value for _, value in entries}
         ordered = sorted(entries, key=lambda entry: names.index(entry[0]) if entry[0] in names else len(names))
-        return Legend.of([*ordered, *(("ignore", value) for value in sorted(ignored))])
+        declared = declared_meaning({str(value): name for name, value in ordered})
+        return declared | dict.fromkeys(sorted(ignored), VOID)
 
     def files(self, part: Part, *, skip: bool) -> tuple[Path, Pairs]:
         """The split's image folder, and its images and masks."""

@@ -1,22 +1,24 @@
 """A benchmark made from a user's description."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from protocols.benchmark import Benchmark, Folds, Part, Rules, divide, number_classes
-from protocols.data import legend
+from protocols.console import say_once
+from protocols.data import mask_meaning
 from protocols.data.description import Description, Files
 from protocols.data.instances import InstanceSplit
+from protocols.data.label_map import LabelMap
 from protocols.data.layout import plain_name
 from protocols.data.mmseg import MmsegData
+from protocols.data.scene_split import held_out, scenes_of
 from protocols.data.sources import Sources
-from protocols.sampling import draw_seed
-from protocols.splits import BinarySplit, Index, MappedSplit, Pairs, Split
-from registry import BENCHMARKS, IGNORE, UserError
+from protocols.splits import Index, Pairs, Split
+from registry import BENCHMARKS, UserError
 from registry.errors import NoData, unknown
 from registry.storage import digest
 
@@ -33,19 +35,19 @@ class OwnBenchmark(Benchmark):
         self.file, self.described = file, Description.of(file)
         described = self.described
         places = [start / Path(plain_name(described.root)).expanduser() for start in (file.parent, data)]
-        self._sources = Sources(places, crowds=described.like != "coco")
+        self._sources = Sources(places, published=described.like == "coco")
         self.name = described.name or file.stem
         self.title, self.dataset, self.recipes_of = described.title or self.name, "own", "own"
         with self._naming_the_file():
             like: Benchmark | None = BENCHMARKS.get(described.like)() if described.like else None
             if like:
                 self.dataset = self.recipes_of = str(described.like)
-                self.episodes, self.size, self.scene = like.episodes, like.size, like.scene  # type: ignore[method-assign]
+                self.episodes, self.size = like.episodes, like.size
             self.episodes, self.size = described.episodes or self.episodes, described.size or self.size
             inherited = {key: value for key, value in (like.rules if like else ()) if key in Rules.model_fields}
             self.rules = Rules.parse(inherited | described.rules, spell="rules.{}".format)
-            self._legend = self._find_legend(like)
-            if not (classes := self._legend.classes):
+            classes, self._label_map = self._read_classes(like)
+            if not classes:
                 raise UserError("No class is named or found. Check the labels, or add 'classes'.")
             self.classes, self.folds = classes, like.folds if like and not described.folds else self._folds(classes)
         self.definition = digest([self.name, self.title, list(classes.items()), self.folds, self.rules.essence()])
@@ -59,11 +61,25 @@ class OwnBenchmark(Benchmark):
                 return self._split(files)
             if self.described.train or self.described.test:
                 raise NoData(f"There is no '{part}' section, which this run needs. Add one.")
-        whole = self._split(self.described)
-        tested = _held_out(Index.of(whole), self.described.test_share, self.described.split_seed)
-        return replace(
-            whole, files={name: pair for name, pair in whole.files.items() if (name in tested) == (part == "test")}
-        )
+            whole = self._split(self.described)
+        index = Index.of(whole, skip=self.rules.unpaired == "skip")
+        scenes = self.scenes(index.areas)
+        tested = held_out(index, scenes, self.described.test_share, self.described.split_seed)
+        if scenes:
+            say_once(
+                f"The split keeps each of the {len({*scenes.values()}):,} scenes in the images' names on one side."
+            )
+        if not (names := [name for name in index.areas if (name in tested) == (part == "test")]):
+            raise NoData(
+                f"{self.file}: No image is left for the '{part}' split, which takes whole scenes. Add images, change "
+                "'test_share', or give 'train' and 'test' sections."
+            )
+        return replace(whole, files={name: whole.files[name] for name in names})
+
+    def scenes(self, names: Collection[str]) -> Mapping[str, str]:
+        """Returns the scenes that the file's `scene` key finds in the names, or else those of known tiling tools."""
+        with self._naming_the_file():
+            return scenes_of(names, self.described.scene)
 
     @contextmanager
     def _naming_the_file(self) -> Iterator[None]:
@@ -79,42 +95,44 @@ class OwnBenchmark(Benchmark):
     def _split(self, files: Files) -> Split:
         folder, pairs = self._sources.pairs(files, skip=self.rules.unpaired == "skip")
         if files.annotations:
-            return InstanceSplit(self.dataset, folder, pairs, self.classes, {}, self._sources.instances(files))
+            instances, exif = self._sources.instances(files), self._exif
+            return InstanceSplit(self.dataset, folder, pairs, self.classes, {}, instances, exif=exif)
         return self._masks(folder, pairs)
 
     def _masks(self, folder: Path, pairs: Pairs) -> Split:
-        if self._legend.binary:
-            return BinarySplit(self.dataset, folder, pairs, self.classes, {}, dict.fromkeys(pairs, 1))
-        return MappedSplit(self.dataset, folder, pairs, *self._legend[:3])
+        return Split(self.dataset, folder, pairs, self.classes, {}, meaning=self._label_map, exif=self._exif)
 
-    def _find_legend(self, like: Benchmark | None) -> legend.Legend:
+    @property
+    def _exif(self) -> Any:
+        return self.described.exif or "check"
+
+    def _read_classes(self, like: Benchmark | None) -> tuple[Mapping[int, str], LabelMap | None]:
+        """Returns the name of each class id, and what the masks' values mean if there are masks."""
         described = self.described
         if described.mmseg:
-            return self._mmseg.legend
+            return mask_meaning.label_map(self._mmseg.meaning)
         sections = [files for part in ("train", "test") if (files := described.files(part))] or [described]
         if any(sum(map(bool, (files.masks, files.annotations, files.list))) > 1 for files in sections):
             raise UserError("Only one of 'masks', 'annotations' and 'list' can give the labels. Remove the others.")
         if like and described.classes:
             raise UserError("'like' brings its own classes. Remove 'classes' or 'like'.")
-        stated = legend.stated(described.classes) if described.classes else None
         found = dict.fromkeys(
             name for each in sections if each.annotations for name in self._sources.instances(each).categories
         )
         if like:
             if strays := [name for name in found if name not in like.classes.values()]:
                 raise unknown(f"{described.like} class", strays[0], like.classes.values())
-            return legend.Legend(like.classes, like.colours, {label: label for label in (0, *like.classes, IGNORE)})
-        if found and all(files.annotations for files in sections):
-            wanted = list(stated.classes.values() if stated else found)
-            if strays := [name for name in wanted if name not in found]:
-                raise unknown("category", strays[0], found)
-            return legend.Legend(number_classes(wanted), {}, {})
-        if stated and len(stated.classes) > 1:
-            return stated
-        survey = legend.Survey.of(
-            mask for files in sections if not files.annotations for mask in self._sources.masks(files)
-        )
-        return stated._replace(binary=survey.binary) if stated else legend.derived(survey)
+            return like.classes, LabelMap.of(list(like.classes), like.colours)
+        masks = sorted({mask for files in sections if not files.annotations for mask in self._sources.masks(files)})
+        if masks:
+            classes, label_map = mask_meaning.decide(masks, described.classes or ())
+        else:
+            declared = mask_meaning.class_names(mask_meaning.declared_meaning(described.classes or ()))
+            classes, label_map = number_classes(declared or list(found)), None
+        strays = [name for name in classes.values() if name not in found]
+        if found and strays and not (masks and described.classes):
+            raise unknown("category", strays[0], found)
+        return classes, label_map
 
     def _folds(self, classes: Mapping[int, str]) -> Folds:
         folds = self.described.folds or min(3, len(classes))
@@ -129,19 +147,3 @@ class OwnBenchmark(Benchmark):
         if not all(folds) or len(set(names)) < len(names):
             raise UserError("A fold is empty, or a class is in two folds. List each tested class once.")
         return tuple(tuple(sorted(by_name[name] for name in fold)) for fold in folds)
-
-
-def _held_out(index: Index, share: float, seed: int) -> set[str]:
-    """A seeded share of the images. Each goes by its rarest class, so both splits get each class.
-
-    Copies of an image go together.
-    """
-    large = Rules().min_area  # not the rule in force, which must not move images between the splits
-    usable = {name: [each for each in areas if areas[each] >= large] or [*areas] for name, areas in index.areas.items()}
-    counts = Counter(label for labels in usable.values() for label in labels)
-    groups = defaultdict(list)
-    for image, name in {image: name for name, image in index.pixels.items()}.items():
-        rarest = min(usable[name], key=lambda label: (counts[label], label), default=0)
-        groups[rarest].append((draw_seed("split", seed, name), image))
-    chosen = {image for group in groups.values() for _, image in sorted(group)[: int(share * len(group) + 0.5)]}
-    return {name for name, image in index.pixels.items() if image in chosen}

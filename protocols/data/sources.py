@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from protocols.data.description import Files
-from protocols.data.instances import Instances
-from protocols.data.layout import by_stem, image_files, listed_pairs, locate, paired, plain_name, read_names, unpaired
+from protocols.data.instances import OTHER_FORMATS, Instances
+from protocols.data.layout import by_stem, image_files, listed_pairs, locate, paired, plain_name, read_names
 from protocols.images import SUFFIXES
-from protocols.splits import Pairs
+from protocols.splits import Pairs, unpaired
 from registry import UserError
 
 Item = TypeVar("Item")
@@ -19,11 +19,11 @@ class Sources:
 
     Args:
         places: Where its paths may start.
-        crowds: Whether crowds in an instances file count as objects.
+        published: Whether an instances file is drawn by the COCO benchmark's rule.
     """
 
-    def __init__(self, places: list[Path], *, crowds: bool) -> None:
-        self.places, self.crowds, self._read = places, crowds, dict[Path, Instances]()
+    def __init__(self, places: list[Path], *, published: bool) -> None:
+        self.places, self.published, self._read = places, published, dict[Path, Instances]()
 
     def path(self, key: str, text: str | None) -> Path:
         """The file or folder that a key names."""
@@ -33,15 +33,14 @@ class Sources:
         if (path := locate(self.places, relative, text)) is None:
             raise UserError(f"'{key}' names {self.places[0] / relative}, which is not there. Correct the path.")
         if path.is_dir() != (key in ("images", "masks")):
-            raise UserError(
-                f"'{key}' names {path}, which is not a {'file' if path.is_dir() else 'folder'}. Correct it."
-            )
+            remedy = OTHER_FORMATS if key == "annotations" else "Correct it."
+            raise UserError(f"'{key}' names {path}, which is not a {'file' if path.is_dir() else 'folder'}. {remedy}")
         return path
 
     def instances(self, files: Files) -> Instances:
         """The section's instances file, which is parsed at most once."""
         file = self.path("annotations", files.annotations)
-        return self._read.setdefault(file, Instances(file, crowds=self.crowds))
+        return self._read.setdefault(file, Instances(file, published=self.published))
 
     def pairs(self, files: Files, *, skip: bool) -> tuple[Path, Pairs]:
         """A section's folder, and its images with their labels. With `skip`, a file without its partner is left out."""
@@ -75,7 +74,9 @@ class Sources:
         if not tail and files.images and self.path("images", files.images).samefile(folder):
             found = {name: file for name, file in found.items() if file.suffix.lower() == ".png"}
         if not found:
-            raise UserError(f"{folder} holds no masks{f' named …{tail}' if tail else ''}. Correct 'masks'.")
+            polygons = image_files(folder, deep=True, suffixes=(".json", ".geojson", ".shp", ".txt", ".xml"))
+            remedy = OTHER_FORMATS if polygons else "Correct 'masks'."
+            raise UserError(f"{folder} holds no masks{f' named …{tail}' if tail else ''}. {remedy}")
         return by_stem(found, tail)
 
     def _chosen(self, files: Files, found: Mapping[str, Item], skip: bool) -> dict[str, Item]:
@@ -92,7 +93,7 @@ class Sources:
         return {match: found[match] for match in names.values() if match}
 
     def masks(self, files: Files) -> list[Path]:
-        """A section's mask files, paired or not."""
+        """Returns a section's mask files, paired or not."""
         if files.list:
             return [mask for _, mask in self.pairs(files, skip=True)[1].values()]
         return list(self._mask_files(files).values())

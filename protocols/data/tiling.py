@@ -9,15 +9,17 @@ import numpy as np
 
 from protocols.benchmarks import deepglobe, isaid
 from protocols.data.journal import Piece
+from protocols.data.label_map import LabelMap
 from protocols.data.layout import by_stem, image_files, locate, paired, roots
 from protocols.images import read_image, write_image
-from protocols.masks import count_labels, read_labels
-from protocols.splits import check_sizes, count_classes
+from protocols.masks import count_values, decode
+from protocols.splits import count_classes, size_misfit
 from registry import IGNORE, UserError
 
 SKIP_FLAG = "--skip-unpaired"
-ISAID_TILES = {"isaid": (256, 206, 2048), "isaid512": (512, 512, 0)}
+ISAID_TILES = {"isaid": (256, 206, 2048), "isaid512": (512, 512, 1)}
 """Each release's tile side and stride, and the pixels that a tile needs of some class."""
+REVISIONS = {"isaid": 0, "isaid512": 1}
 DEEPGLOBE_TILE, DEEPGLOBE_RAREST = 408, 0.048
 
 
@@ -36,7 +38,7 @@ def isaid_pieces(name: str, raw: Path, *, skip: bool) -> list[Piece]:
         images = {key: file for key, file in files.items() if "_instance_" not in key}
         scenes = paired(by_stem(images), by_stem(masks, isaid.MASK_SUFFIX), skip=skip, option=SKIP_FLAG)
         pieces += [
-            Piece(f"{part}/{scene}", pair, partial(_cut_isaid, pair, part, scene, *ISAID_TILES[name]))
+            Piece(f"{part}/{scene}", pair, partial(_cut_isaid, pair, part, scene, *ISAID_TILES[name]), REVISIONS[name])
             for scene, pair in scenes.items()
         ]
     if not pieces:
@@ -63,12 +65,17 @@ def deepglobe_pieces(name: str, raw: Path, *, skip: bool) -> list[Piece]:
     )
 
 
+def _check_sizes(files: tuple[Path, Path], pixels: np.ndarray, labels: np.ndarray) -> None:
+    if misfit := size_misfit(files, pixels.shape, labels.shape):
+        raise UserError(f"{misfit}. Replace the one that is wrong.")
+
+
 def _cut_isaid(
     files: tuple[Path, Path], part: str, scene: str, side: int, stride: int, min_area: int, to: Path
 ) -> Iterator[Path]:
-    pixels, labels = read_image(files[0], scene=True), read_labels(files[1], isaid.COLOURS, scene=True)
-    check_sizes(files, pixels, labels)
-    count_classes(labels, isaid.CLASSES, files[1])
+    pixels = read_image(files[0], scene=True)
+    labels = LabelMap.of(list(isaid.CLASSES), isaid.COLOURS).labels(decode(files[1], scene=True), files[1])
+    _check_sizes(files, pixels, labels)
     images, masks = (to / folder.format(part) for folder in isaid.LAYOUTS[0])
     for top, left in product(*(origins(length, side, stride) for length in labels.shape)):
         window = np.s_[top : top + side, left : left + side]
@@ -84,14 +91,14 @@ def _cut_deepglobe(files: tuple[Path, Path], scene: str, to: Path) -> Iterator[P
     pixels, painted = (read_image(file, scene=True) for file in files)
     bright = (painted >= 128).view(np.uint8)  # the organisers' rule, as the masks are slightly compressed
     codes = bright[..., 0] * 4 + bright[..., 1] * 2 + bright[..., 2]
-    check_sizes(files, pixels, codes)
+    _check_sizes(files, pixels, codes)
     labels = {np.dot(colour, (4, 2, 1)) // 255: label for label, (_, colour) in enumerate(deepglobe.TABLE, 1)}
-    if count_labels(codes).keys() - {0, *labels}:
+    if count_values(codes).keys() - {0, *labels}:
         raise UserError(f"{files[1]} has the colour (255, 0, 0), which is no class's. Repair the mask.")
     side = DEEPGLOBE_TILE
     for row, column in product(*(range(length // side) for length in codes.shape)):
         window = np.s_[row * side : (row + 1) * side, column * side : (column + 1) * side]
-        areas = count_labels(codes[window])
+        areas = count_values(codes[window])
         if len(areas) > 1 and min(areas.values()) > DEEPGLOBE_RAREST * side**2:
             for code in areas.keys() & labels.keys():
                 images, masks = (to / folder.format(labels[code]) for folder in (deepglobe.IMAGES, deepglobe.MASKS))

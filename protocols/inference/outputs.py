@@ -1,16 +1,18 @@
-"""The files that `predict` writes. Each is signed, and no file without that signature is ever replaced."""
+"""The files that `predict` writes. Each holds the digest of its pixels, and is replaced only while that fits."""
 
+import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, PngImagePlugin
 
 from protocols.data.layout import image_files
+from protocols.data.tiffs import open_tiff
 from protocols.images import MAX_SCENE_PIXELS, write_image
-from protocols.inference.rasters import Raster, tiff
+from protocols.inference.rasters import Raster
 from registry import IGNORE, UserError
 from registry.labels import RED, overlay
 from registry.storage import atomic
@@ -49,8 +51,8 @@ def planned(queries: Sequence[Path], inputs: Sequence[Path], out: Path) -> dict[
             out / f"{query.stem}.png", out / f"{query.stem}.tif", out / "overlays" / f"{query.stem}.png"
         )
         for file in plans[query]:
-            if file.resolve() in read or (file.exists() and not _signed(file)):
-                what = "is an input" if file.resolve() in read else "was not written by predict"
+            if file.resolve() in read or (file.exists() and not _untouched(file)):
+                what = "is an input" if file.resolve() in read else "was not written by predict, or has been edited"
                 raise UserError(f"{file} {what}, and would be overwritten. Give another folder as --out.")
     return plans
 
@@ -84,25 +86,48 @@ def _through_tiff(path: Path, raster: Raster, strips: Iterable[np.ndarray]) -> I
         "compress": "deflate",
         "bigtiff": "if_safer",
     }
-    with atomic(path) as scratch, ExitStack() as stack:
-        dataset = stack.enter_context(tiff(scratch, "w", height=height, width=width, **layout, **raster.geo))
-        dataset.update_tags(TIFFTAG_SOFTWARE=SIGNATURE)
-        for strip in strips:
-            dataset.write(strip, 1, window=((top, top := top + len(strip)), (0, width)))
-            yield strip
+    pixels, sidecars = hashlib.sha256(), []
+    try:
+        with atomic(path) as scratch:
+            sidecars = [file.with_name(f"{file.name}.aux.xml") for file in (scratch, path)]
+            with open_tiff(scratch, "w", height=height, width=width, **layout, **raster.geo) as dataset:
+                for strip in strips:
+                    dataset.write(strip, 1, window=((top, top := top + len(strip)), (0, width)))
+                    pixels.update(strip.tobytes())
+                    yield strip
+                dataset.update_tags(TIFFTAG_SOFTWARE=_signature(pixels))
+            # GDAL keeps a CRS that GeoTIFF cannot express in a sidecar, and an old one would override the new file's.
+            if sidecars[0].exists():
+                sidecars[0].replace(sidecars[1])
+            elif path.exists():
+                sidecars[1].unlink(missing_ok=True)
+    finally:
+        for left_over in sidecars[:1]:
+            left_over.unlink(missing_ok=True)
 
 
 def _write_png(path: Path, pixels: np.ndarray) -> None:
     notes = PngImagePlugin.PngInfo()
-    notes.add_text("Software", SIGNATURE)
+    notes.add_text("Software", _signature(hashlib.sha256(pixels.tobytes())))
     write_image(path, pixels, notes)
 
 
-def _signed(file: Path) -> bool:
-    with suppress(OSError, UserError):
-        if file.suffix == ".tif":
-            with tiff(file) as dataset:
-                return dataset.tags().get("TIFFTAG_SOFTWARE") == SIGNATURE
-        with Image.open(file) as image:
-            return image.info.get("Software") == SIGNATURE
+def _signature(pixels: Any) -> str:
+    return f"{SIGNATURE} {pixels.hexdigest()[:16]}"
+
+
+def _untouched(file: Path) -> bool:
+    """Returns whether `predict` wrote the file, and its pixels are still the same."""
+    with suppress(OSError, UserError, Image.DecompressionBombError):
+        if file.suffix != ".tif":
+            with Image.open(file) as image:
+                signed = image.info.get("Software", "")
+                return signed.startswith(SIGNATURE) and signed == _signature(hashlib.sha256(image.tobytes()))
+        with open_tiff(file) as dataset:
+            signed, pixels = dataset.tags().get("TIFFTAG_SOFTWARE", ""), hashlib.sha256()
+            for top in range(0, dataset.height * signed.startswith(SIGNATURE), 512):
+                pixels.update(
+                    dataset.read(window=((top, min(top + 512, dataset.height)), (0, dataset.width))).tobytes()
+                )
+            return signed == _signature(pixels)
     return False

@@ -12,7 +12,7 @@ from pydantic import Field, PositiveInt
 from protocols.console import progress, say
 from protocols.experiment import check_known, method_names
 from protocols.inference.rasters import Raster, Reading, Window, opened
-from protocols.inference.supports import Source, Support
+from protocols.inference.supports import Source, Support, support_masks
 from protocols.inference.tiles import best_crops, blended, natural_tile, squared, tile_windows
 from protocols.jobs import Model
 from protocols.options import Options
@@ -133,10 +133,7 @@ class Predictor:
             raise UserError(f"Give from 1 to {MAX_SHOTS} labelled images, with --support, --box or --scribble.")
         with ExitStack() as stack:
             rasters = [stack.enter_context(self.open(each.image)) for each in supports]
-            masks = [
-                each.labels(raster.shape, self.looking.label, raster.name)
-                for each, raster in zip(supports, rasters, strict=True)
-            ]
+            masks = list(support_masks(supports, [raster.shape for raster in rasters], self.looking.label))
             self._support_side = min(WHOLE_SIDE, max(256, int(np.median([max(mask.shape) for mask in masks]))))
             self.tile = self.looking.tile
             if self.tile is None and (tiles := list(filter(None, map(natural_tile, masks)))):

@@ -1,27 +1,23 @@
 """An image of any size, depth and number of bands, read by window as 8-bit RGB."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
-from PIL import Image
 from pydantic import PositiveInt
 
+from protocols.data.tiffs import naming_errors, needs_rasterio, open_tiff
 from protocols.images import read_image
 from registry import UserError
 from registry.extras import require
 from registry.records import Record
 
 MAX_SIDE = 200_000
-GEO_TAGS = {33922, 34264, 34735, 42113}
-"""The TIFF tags of tie points, a transformation, a coordinate system and a no-data value."""
 
 
 class Window(NamedTuple):
@@ -73,32 +69,36 @@ class Raster(ABC):
 
     def read(self, window: Window, longest: int | None = None) -> tuple[np.ndarray, np.ndarray]:
         """`(H, W, 3)` uint8 pixels, black where the `(H, W)` bool is false; shrunk to the `longest` side, if any."""
-        samples, valid = self._valid_samples(window, longest)
+        samples, present = self._valid_samples(window, longest)
+        valid = np.asarray(present.any(axis=-1))
         if not self._plain:
             low, high = self._limits
             samples = (
                 np.nan_to_num((samples.astype(np.float32) - low) * (255 / (high - low))).clip(0, 255) + 0.5
             ).astype(np.uint8)
-        return np.ascontiguousarray(np.broadcast_to(samples * valid[..., None], (*valid.shape, 3))), valid
+        return np.ascontiguousarray(
+            np.broadcast_to(samples * (valid[..., None] if self._plain else present), (*valid.shape, 3))
+        ), valid
 
     def _valid_samples(self, window: Window, longest: int | None) -> tuple[np.ndarray, np.ndarray]:
         scale = min(1, (longest or MAX_SIDE) / max(window.height, window.width))
-        samples, valid = self._samples(
+        samples, present = self._samples(
             window, (max(1, round(window.height * scale)), max(1, round(window.width * scale)))
         )
-        return samples, valid & np.isfinite(samples).all(axis=-1) if samples.dtype.kind == "f" else valid
+        return samples, present & np.isfinite(samples) if samples.dtype.kind == "f" else present
 
     @cached_property
     def _limits(self) -> tuple[np.ndarray, np.ndarray]:
         if self._range:
             return np.float32(self._range[:1]), np.float32(self._range[1:])  # type: ignore[arg-type,return-value]
-        samples, valid = self._valid_samples(self.whole, 1024)
-        low, high = np.percentile(samples[valid] if valid.any() else [[0]], [2, 98], axis=0).astype(np.float32)
+        samples, present = (np.moveaxis(array, 2, 0) for array in self._valid_samples(self.whole, 1024))
+        bands = [band[valid] if valid.any() else [0] for band, valid in zip(samples, present, strict=True)]
+        low, high = np.array([np.percentile(band, [2, 98]) for band in bands], np.float32).T
         return low, np.where(high > low, high, low + 1)
 
     @abstractmethod
     def _samples(self, window: Window, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
-        """The window's one or three bands at that shape, and where they hold data."""
+        """Returns the window's one or three bands at that shape, and where each of them holds data."""
 
 
 class ArrayRaster(Raster):
@@ -117,7 +117,7 @@ class ArrayRaster(Raster):
         if shape != samples.shape[:2]:
             samples = samples if samples.dtype in (np.uint8, np.uint16) else samples.astype(np.float32)
             samples = np.atleast_3d(cv2.resize(samples, shape[::-1], interpolation=cv2.INTER_AREA))
-        return samples, np.ones(shape, bool)
+        return samples, np.ones(samples.shape, bool)
 
 
 class TiffRaster(Raster):
@@ -136,15 +136,16 @@ class TiffRaster(Raster):
         if dataset.crs or not dataset.transform.is_identity:
             self.geo = {"crs": dataset.crs, "transform": dataset.transform}
         elif points:
-            self.geo = {"crs": points_crs, "gcps": points}
+            self.geo = {"crs": points_crs or require("rasterio", "geo").CRS(), "gcps": points}
         self.geo |= {"rpcs": dataset.rpcs} if dataset.rpcs else {}
 
     def _samples(self, window: Window, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
         spans = tuple((each.start, each.stop) for each in window.slices)
         place = {"indexes": self.bands, "window": spans, "out_shape": (len(self.bands), *shape)}
-        with explaining(self.name):
-            samples, valid = self.dataset.read(**place).transpose(1, 2, 0), self.dataset.read_masks(**place).any(axis=0)
-        return samples if self.palette is None else self.palette[samples[..., 0]], valid
+        with naming_errors(self.name):
+            samples, masks = (read(**place).transpose(1, 2, 0) for read in (self.dataset.read, self.dataset.read_masks))
+        samples = samples if self.palette is None else self.palette[samples[..., 0]]
+        return samples, np.broadcast_to(masks > 0, samples.shape)
 
 
 @contextmanager
@@ -155,54 +156,10 @@ def opened(image: Path | np.ndarray, reading: Reading) -> Iterator[Raster]:
     elif not image.is_file():
         raise UserError(f"There is no file {image}. Check the path.")
     elif needs_rasterio(image):
-        with tiff(image) as dataset:
+        with open_tiff(image) as dataset:
             yield TiffRaster(dataset, reading)
     else:
         yield ArrayRaster(str(image), read_image(image, scene=True, deep=True), reading)
-
-
-def needs_rasterio(file: Path) -> bool:
-    """Whether it is a TIFF that Pillow would misread, or strip of its place or its no-data."""
-    if file.suffix.lower() not in (".tif", ".tiff"):
-        return False
-    with (
-        suppress(OSError, Image.DecompressionBombError),
-        warnings.catch_warnings(action="ignore"),
-        Image.open(file) as image,
-    ):
-        tags = getattr(image, "tag_v2", {})
-        simple = image.mode == "CMYK" or (
-            set(tags.get(258, [8])) <= {1, 8} and tags.get(277, 1) == len(image.getbands())
-        )
-        if simple and not GEO_TAGS & set(tags):  # a world file beside it may still give it a place
-            return image.mode != "CMYK" and tags.get(274, 1) == 1 and find_spec("rasterio") is not None
-    return True
-
-
-@contextmanager
-def tiff(file: Path, *mode: str, **options: Any) -> Iterator[Any]:
-    """`rasterio.open`, with a bound on GDAL's block cache."""
-    try:
-        rasterio = require("rasterio", "geo")
-    except UserError as error:
-        raise UserError(f"{file} is a GeoTIFF, or has many bands or bits. {error}") from None
-    with rasterio.Env(GDAL_CACHEMAX=256 * 2**20), warnings.catch_warnings():
-        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-        with explaining(str(file)):
-            dataset = rasterio.open(file.absolute(), *mode, driver="GTiff", **options)
-        with dataset:
-            yield dataset
-
-
-@contextmanager
-def explaining(name: str) -> Iterator[None]:
-    """Names the file behind an error of rasterio's."""
-    try:
-        yield
-    except OSError as error:
-        raise UserError(
-            f"{name} cannot be used as a TIFF ({error.__cause__ or error}). Check that it is whole."
-        ) from None
 
 
 def _chosen_bands(name: str, count: int, reading: Reading, roles: Any) -> list[int]:

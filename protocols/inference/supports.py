@@ -1,15 +1,20 @@
 """A user's labelled examples, as masks."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import cv2
 import numpy as np
 
-from protocols.inference.rasters import needs_rasterio, tiff
-from protocols.masks import bright, codes_of, decode, is_soft
+from protocols.console import say
+from protocols.data.label_map import LabelMap
+from protocols.data.mask_meaning import ROLES, VOID, completed, guesses
+from protocols.data.mask_stats import MaskStats
+from protocols.images import check_same_orientation
+from protocols.masks import Mask, decode, parse_value, spell_value, to_values
+from protocols.splits import size_misfit
 from registry import IGNORE, UserError
 
 Source = str | os.PathLike[str] | np.ndarray
@@ -31,65 +36,73 @@ class Support:
     boxes: Sequence[Sequence[float]] = ()
     scribble: Source | None = None
 
-    def labels(self, shape: tuple[int, int], label: str | None, name: str) -> np.ndarray:
-        """`(H, W)` uint8: 0 background, 1 target, 255 ignored.
 
-        Args:
-            shape: The image's.
-            label: Which values or colours of a mask are the target, if it has several.
-            name: The image's, for messages.
-        """
-        if (self.mask is not None) + bool(len(self.boxes)) + (self.scribble is not None) != 1:
-            raise UserError(f"{name} needs exactly one of a mask, boxes and a scribble. Give one.")
-        source = self.scribble if self.mask is None else self.mask
-        if source is None:
-            return _filled(self.boxes, shape, name)
-        origin = f"The mask of {name}" if isinstance(source, np.ndarray) else str(source)
-        labels = _target(*_values(source), label, origin)
-        if labels.shape != shape:
-            raise UserError(
-                f"{origin} is {labels.shape[1]}×{labels.shape[0]}, but {name} is {shape[1]}×{shape[0]}. "
-                "Give a mask of the image's size."
-            )
-        if not (labels == 1).any():
+def support_masks(
+    supports: Sequence[Support], shapes: Sequence[tuple[int, int]], label: str | None
+) -> Iterator[np.ndarray]:
+    """Yields each support's `(H, W)` uint8 mask: 0 background, 1 target, 255 ignored.
+
+    Args:
+        supports: Their masks and scribbles are all read in one way.
+        shapes: Those of their images.
+        label: The values or colours that are the target, if the user has named them.
+    """
+    names = [f"support {n}" if isinstance(s.image, np.ndarray) else str(s.image) for n, s in enumerate(supports, 1)]
+    drawn = [_decoded(support, name) for support, name in zip(supports, names, strict=True)]
+    origins = ", ".join(origin for origin, mask in drawn if mask)
+    if all(getattr(s.scribble if s.mask is None else s.mask, "dtype", None) == np.bool_ for s in supports):
+        label = label or "1"  # True is the target, however much it covers
+    meaning = _target([mask for _, mask in drawn if mask], label, origins) if origins else LabelMap({})
+    for support, name, shape, (origin, mask) in zip(supports, names, shapes, drawn, strict=True):
+        if mask is None:
+            yield _filled(support.boxes, shape, name)
+            continue
+        if misfit := size_misfit((name, origin), shape, mask.pixels.shape):
+            raise UserError(f"{misfit}. Give a mask of the image's size.")
+        if not ((labels := meaning.labels(mask, origin)) == 1).any():
             raise UserError(f"{origin} is empty: it marks no target. Paint the target white on black, or use --box.")
-        return labels if self.scribble is None else _widened((labels == 1).view(np.uint8))
+        yield labels if support.scribble is None else _widened((labels == 1).view(np.uint8))
 
 
-def _values(source: Source) -> tuple[np.ndarray, np.ndarray | None]:
-    """A mask's `(H, W)` values or `(H, W, 3)` colours, and where it holds no data."""
+def _decoded(support: Support, name: str) -> tuple[str, Mask | None]:
+    """Returns what messages call the support's mask or scribble, and its content; None if it has boxes."""
+    if (support.mask is not None) + bool(len(support.boxes)) + (support.scribble is not None) != 1:
+        raise UserError(f"{name} needs exactly one of a mask, boxes and a scribble. Give one.")
+    source, origin = support.scribble if support.mask is None else support.mask, f"The mask of {name}"
+    if source is None:
+        return origin, None
     if isinstance(source, np.ndarray):
         if source.ndim != 2 and source.shape[2:] != (3,):
-            raise UserError(f"A mask has the shape {source.shape}. Give (H, W).")
-        return source.view(np.uint8) if source.dtype == bool else source, None
-    if (file := Path(source)).is_file() and needs_rasterio(file):
-        with tiff(file) as dataset:
-            if dataset.count == 1:
-                values, absent = dataset.read(1), dataset.read_masks(1) == 0
-                # Where no valid pixel is 0, a GIS has declared the background to be no data.
-                return np.where(absent, 0, np.nan_to_num(values)), absent if (values[~absent] == 0).any() else None
-    mask = decode(file, scene=True)
-    # An editor may put any colour first. A palette that starts with black is taken for a table of class ids.
-    return mask.pixels if mask.palette is None or not mask.palette[0].any() else mask.shown, None
+            raise UserError(f"{origin} has the shape {source.shape}. Give (H, W).")
+        return origin, Mask(to_values(source, origin))
+    mask = decode(file := Path(source).expanduser(), scene=True)
+    if not isinstance(support.image, np.ndarray):
+        remedy = "Save both the way up that they belong, without the tag."
+        check_same_orientation(Path(support.image).expanduser(), file, remedy)
+    return str(source), mask
 
 
-def _target(values: np.ndarray, absent: np.ndarray | None, label: str | None, origin: str) -> np.ndarray:
-    if label in (None, "any") and is_soft(values):
-        return bright(values).view(np.uint8)
-    codes, present = codes_of(values)
-    present.pop(0, None)
-    classes = [value for value in present if value != IGNORE or len(present) == 1 or label == str(IGNORE)]
-    spelled = {",".join(map(str, value)) if isinstance(value, tuple) else f"{value:g}": value for value in classes}
-    wanted = list(spelled) if label == "any" or (label is None and len(classes) < 2) else (label or "").split("+")
-    if spelled and not spelled.keys() & wanted:
+def _target(masks: Sequence[Mask], label: str | None, origin: str) -> LabelMap:
+    """Returns the map that gives the target 1: the values that `label` names, or else the masks' one class."""
+    named = [] if label in (None, "any") else [parse_value(text) for text in str(label).split("+")]
+    stats = MaskStats.of(masks, wanted := [value for value in named if value is not None])
+    if stats.interpolated:
+        raise UserError(f"{origin}: the edges are lined with the ids in between. Resize masks by nearest neighbour.")
+    readings = [full for guess in guesses(stats) for full in completed(stats, guess)]
+    choices = [[value for value, name in reading.items() if name not in ROLES] for reading in readings]
+    if not named and len(choices) == 1 and (label == "any" or len(choices[0]) < 2):
+        if wanted := choices[0]:
+            say(f"The target is read as --label {'+'.join(map(spell_value, wanted))}.")
+    elif None in named or not stats.values.keys() & wanted:
+        singles = [[value] for choice in choices for value in choice if label != "any"]
+        lines = dict.fromkeys(f"--label {'+'.join(map(spell_value, values[:40]))}" for values in singles[:12] + choices)
         raise UserError(
-            f"{origin} holds {' and '.join(list(spelled)[:12])} besides 0. Choose the target with --label "
-            f"{next(iter(spelled))}, or take them all with --label any."
+            f"{origin} holds {' and '.join(map(spell_value, sorted(stats.values, key=abs)[:12]))}. Name the target "
+            f"with one of these: {'; '.join(lines)}{'; --label any' * (len(choices) == 1)}."
         )
-    labels = np.isin(codes, [present[spelled[each]] for each in wanted if each in spelled]).view(np.uint8)
-    if IGNORE in present and IGNORE not in classes:
-        labels[codes == present[IGNORE]] = IGNORE
-    return labels if absent is None else np.where(absent, np.uint8(IGNORE), labels)
+    ignored = {value for reading in readings[:1] for value, name in reading.items() if name == VOID}
+    others = {value: IGNORE * (value in ignored) for value in (*stats.values, *stats.nodata)}
+    return LabelMap(others | dict.fromkeys(wanted, 1), stats.indexed)
 
 
 def _filled(boxes: Sequence[Sequence[float]], shape: tuple[int, int], name: str) -> np.ndarray:
