@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from safetensors import SafetensorError, safe_open
 
@@ -39,9 +39,12 @@ class Training(Header):
         classes: The (data set, class) pairs that it has seen labelled.
         data_hash: The digest of the training split.
         images: How many images that has.
+        seen_images: The pixel digest of each image that it may have seen; None in format 1.
         seed: The training seed.
         hardware: The device and the precision that finished it.
     """
+
+    FORMAT: ClassVar[int] = 2
 
     network: str
     code: str
@@ -53,6 +56,7 @@ class Training(Header):
     classes: tuple[tuple[str, str], ...]
     data_hash: str
     images: int
+    seen_images: tuple[str, ...] | None = None
     seed: int
     hardware: str = ""
 

@@ -9,10 +9,11 @@ from protocols.benchmark import Rules
 from protocols.console import say
 from protocols.folds import Fold
 from protocols.jobs import Job
+from protocols.leaks import unseen_part
 from protocols.options import Options
 from protocols.plans import Plan, make_plan
 from protocols.protocol import Protocol
-from protocols.supplied import check_checkpoint, check_unseen, find_checkpoint
+from protocols.supplied import check_checkpoint, find_checkpoint
 from registry import METHODS, UserError
 from registry.episodes import EpisodeList
 from registry.errors import nearest
@@ -103,11 +104,12 @@ def _jobs(methods: Sequence[str], name: str, options: Options) -> Iterator[Job]:
         for method in methods:
             path, header = find_checkpoint(template, method, fold.number) if template else (None, None)
             plan = make_plan(method, fold.protocol.terms, recipe, overrides, header or path)
+            tested = unseen_part(fold, path, header, options) if path else fold
+            drawn = lists if tested is fold else [tested.episodes(each.seed, len(each.episodes)) for each in lists]
             if path:
-                check_unseen(path, header, fold, options)
                 check_checkpoint(path, header, plan, options)
             for seed in [header.seed] if header else _train_seeds(plan, options, imported=path is not None):
-                yield Job(plan, fold, seed, lists, options, path, header)
+                yield Job(plan, tested, seed, drawn, options, path, header)
 
 
 def _train_seeds(plan: Plan, options: Options, *, imported: bool) -> Sequence[int]:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from protocols.console import say_once
+from protocols.data.scene_split import linked
 from protocols.sampling import Sampler
 from registry import UserError
 from registry.episodes import EpisodeList
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
 
 ClassPairs = tuple[tuple[str, str], ...]
 """The (data set, class) names by which checkpoints remember what they have seen."""
+MOST_COPIES = 0.25
+"""The share of the smaller split that may be in the other one too. Beyond it, the splits are wrong."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +31,8 @@ class Fold:
         base: The source's classes that are trained on.
         held_out: Under `--validate`, the source's other classes.
         tested: The classes that are scored: the held-out ones, else the novel ones or another data set's.
+        skipped_classes: Tested classes that a checkpoint was trained on, and that draw no episode.
+        skipped_images: Likewise, test images.
     """
 
     protocol: "Protocol"
@@ -35,6 +41,8 @@ class Fold:
     base: tuple[int, ...]
     held_out: tuple[int, ...]
     tested: tuple[int, ...]
+    skipped_classes: frozenset[int] = frozenset()
+    skipped_images: frozenset[str] = frozenset()
 
     def __str__(self) -> str:
         return f"{self.protocol.name}, fold {self.number}"
@@ -42,9 +50,16 @@ class Fold:
     @cached_property
     def test_pools(self) -> Sampler:
         """The test images of each class, however few."""
-        protocol = self.protocol
-        scene = protocol.benchmark.scene if protocol.rules.scenes == "different" else str
-        return Sampler(protocol.test.areas, self.tested, protocol.shots, protocol.rules, scene)
+        protocol, test, scenes = self.protocol, self.protocol.test, {}
+        if protocol.rules.scenes == "different" and not (scenes := {**protocol.benchmark.scenes(test.areas)}):
+            raise UserError(
+                f"protocol.scenes=different has nothing to go by: the image names of {protocol.name} show no scenes. "
+                "Drop the rule, or name the scenes with the 'scene' key of a YAML file."
+            )
+        areas = {name: areas for name, areas in test.areas.items() if name not in self.skipped_images}
+        classes = [label for label in self.tested if label not in self.skipped_classes]
+        keys = linked(test, scenes) if scenes else test.pixels
+        return Sampler(areas, classes, protocol.shots, protocol.rules, keys.__getitem__, test.pixels.__getitem__)
 
     @cached_property
     def test_sampler(self) -> Sampler:
@@ -53,7 +68,9 @@ class Fold:
         if not sampler.classes or (sampler.scarce and protocol.rules.scarce == "stop"):
             shots = min(map(sampler.most_shots, sampler.scarce), default=0)
             skip = "score the other classes with --set protocol.scarce=skip, " if sampler.classes else ""
-            scenes = ", the query's scene apart" if protocol.rules.scenes == "different" else ""
+            scenes = (
+                ", copies and the query's scene apart" if protocol.rules.scenes == "different" else ", copies apart"
+            )
             raise UserError(
                 f"Too few images for {self}: an episode needs {protocol.shots + 1} with at least "
                 f"{protocol.rules.min_area:,} pixels of its class{scenes}, but in {protocol.test.split.folder}, "
@@ -77,19 +94,35 @@ class Fold:
         )
 
     @cached_property
+    def training_copies(self) -> list[str]:
+        """The training images with the same pixels as an image of the test episodes. Training leaves them out."""
+        train, test = self.protocol.train, self.protocol.test
+        tested = {test.pixels[name]: name for name in self.test_pools.queries}
+        if self.protocol.validate:
+            return [name for name in self._trainable if train.pixels[name] in tested]
+        if not (copies := [name for name, pixels in train.pixels.items() if pixels in tested]):
+            return []
+        first = (
+            f"{train.split.files[copies[0]][0]} is the same as {test.split.files[tested[train.pixels[copies[0]]]][0]}"
+        )
+        contents = [set(index.pixels.values()) for index in (train, test)]
+        if (shared := len(contents[0] & contents[1])) > MOST_COPIES * min(map(len, contents)):
+            raise UserError(
+                f"Training would see a test image: {first}, and the two splits share {shared:,} images in all. Give "
+                "splits that lie apart."
+            )
+        say_once(f"Left out of training on {self}, as copies of test images: {len(copies):,}. The first, {first}.")
+        return copies
+
+    @cached_property
     def training_images(self) -> list[str]:
         """All that training may see, novel classes' images included. It shares no image with the test episodes."""
-        train, test = self.protocol.train, self.protocol.test
-        if self.protocol.validate:
-            return [name for name, areas in train.areas.items() if areas.keys().isdisjoint(self.held_out)]
-        tested = {test.pixels[name]: name for name in self.test_pools.queries}
-        for name, image in train.pixels.items():
-            if image in tested:
-                raise UserError(
-                    f"Training would see a test image: {train.split.files[name][0]} is the same as "
-                    f"{test.split.files[tested[image]][0]}. Remove it from one split."
-                )
-        return list(train.areas)
+        copies = set(self.training_copies)
+        return [name for name in self._trainable if name not in copies]
+
+    @property
+    def _trainable(self) -> list[str]:
+        return [name for name, areas in self.protocol.train.areas.items() if areas.keys().isdisjoint(self.held_out)]
 
     @cached_property
     def train_pools(self) -> Sampler:
@@ -118,17 +151,11 @@ class Fold:
         return tuple((split.dataset, split.classes[label]) for label in self.base)
 
     @property
-    def unseen_classes(self) -> ClassPairs:
-        """The classes that a model must not have seen: the tested ones, and their like in another source."""
-        split, source = self.protocol.test.split, self.protocol.source
-        twins = [(source.name, source.classes[label]) for label in self.novel if self.protocol.benchmark.source]
-        return (*((split.dataset, split.classes[label]) for label in self.tested), *twins)
-
-    @property
     def test_identity(self) -> list[object]:
         """All that can move a given model's score on a given episode."""
         protocol = self.protocol
-        particular = filter(None, [protocol.supports.replace("dense", ""), protocol.benchmark.definition])
+        skipped = [*sorted(self.skipped_classes), *sorted(self.skipped_images)]
+        particular = filter(None, [protocol.supports.replace("dense", ""), protocol.benchmark.definition, skipped])
         return [protocol.test.hash, self.tested, protocol.shots, protocol.rules.of_test(), *particular]
 
     def facts(self, episodes: EpisodeList) -> ProtocolFacts:

@@ -46,7 +46,15 @@ def draw_seed(*parts: object) -> int:
 
 
 class Sampler:
-    """Episodes of some classes among some images. Those that go with a query are of another `scene` than its own.
+    """Episodes of some classes among some images.
+
+    Args:
+        areas: The pixels of each class in each image.
+        classes: The classes to draw.
+        shots: K.
+        rules: The area rule and the sampler.
+        scene: Gives a key that an image shares with those that may not go with it as a query.
+        content: Gives a key that an image shares with its copies, of which an episode takes only one.
 
     Attributes:
         pools: For each class, the images that pass the area rule, and so can support it.
@@ -62,8 +70,9 @@ class Sampler:
         shots: int,
         rules: Rules,
         scene: Callable[[str], str] = str,
+        content: Callable[[str], str] = str,
     ) -> None:
-        self.areas, self.shots, self.rules, self.scene = areas, shots, rules, scene
+        self.areas, self.shots, self.rules, self.scene, self.content = areas, shots, rules, scene, content
         self.names = sorted(areas)
         self.pools: dict[int, list[str]] = {label: [] for label in sorted(classes)}
         for name in self.names:
@@ -76,7 +85,7 @@ class Sampler:
 
     def most_shots(self, label: int) -> int:
         """The supports that every query of the class can have."""
-        pool = self.pools[label]
+        pool = {self.content(name): name for name in self.pools[label]}.values()
         return len(pool) - max(Counter(map(self.scene, pool)).values(), default=0)
 
     def episodes(self, stream: str, numbers: range) -> Iterator[Episode]:
@@ -96,9 +105,12 @@ class Sampler:
     def unlabelled(self, episode: Episode, count: int, source: str) -> list[str]:
         """Up to `count` other images, from those of the episode's `class` or from the whole `split`."""
         pool = self.pools[episode.class_id] if source == "class" else self.names
-        others = self._others(pool, episode.query, f"{episode.seed}/unlabelled")
-        return list(islice((name for name in others if name not in episode.supports), count))
+        others = self._others(pool, episode.query, f"{episode.seed}/unlabelled", episode.supports)
+        return list(islice(others, count))
 
-    def _others(self, pool: Sequence[str], query: str, seed: str) -> Iterator[str]:
-        own = self.scene(query)
-        return (name for name in shuffled(pool, seed) if self.scene(name) != own)
+    def _others(self, pool: Sequence[str], query: str, seed: str, taken: Sequence[str] = ()) -> Iterator[str]:
+        own, used = self.scene(query), set(map(self.content, taken))
+        for name in shuffled(pool, seed):
+            if self.scene(name) != own and self.content(name) not in used:
+                used.add(self.content(name))
+                yield name

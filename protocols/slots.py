@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,13 @@ class Slot:
     folder: Path
     plan: StagePlan
     header: Training
+    fold: Fold
+
+    def seen_images(self) -> tuple[str, ...]:
+        """Returns the pixel digests of the images that this stage, or one before it, may see."""
+        episodic_only = self.plan.episodic and len(self.header.stages) == 1
+        names = self.fold.train_pools.names if episodic_only else self.fold.training_images
+        return tuple(sorted({self.fold.protocol.train.pixels[name] for name in names}))
 
     @property
     def weights(self) -> Path:
@@ -71,9 +79,13 @@ def slots_of(plan: Plan, fold: Fold, seed: int, judged_on: EpisodeList, options:
         identity += [stage.network, identifying(stage.distinct), stage.stage.essence()]
         if stage.episodic:
             identity += [protocol.shots, rules.min_area, rules.sampler, rules.novel_images]
-            identity += [judged_on.hash, *fold.test_identity[3:]] if rules.checkpoint == "best" else []
+        identity += [fold.training_copies] if fold.training_copies else []
+        identities = [identity]
+        if stage.episodic and rules.checkpoint == "best":  # 0.2 also counted a YAML file's name, among its definition
+            judged = [*identity, judged_on.hash, *fold.test_identity[3:]]
+            identities = [[each for each in judged if not each or each != protocol.benchmark.definition], judged]
         name = slug(f"{protocol.trained_as if stage.episodic else protocol.source.name}-fold{fold.number}")
-        parent = options.out / "checkpoints" / slug(stage.network) / f"{name}-{digest(identity)}"
+        parent = _training_folder(options.out / "checkpoints" / slug(stage.network), name, [*map(digest, identities)])
         folder = _code_folder(parent, stage, options.changed_code)
         header = Training(
             network=stage.network,
@@ -88,10 +100,17 @@ def slots_of(plan: Plan, fold: Fold, seed: int, judged_on: EpisodeList, options:
             images=len(protocol.train.areas),
             seed=seed,
         )
-        yield (slot := Slot(folder, stage, header))
+        yield (slot := Slot(folder, stage, header, fold))
         if not slot.weights.exists():
             return
         previous = file_digest(slot.weights)
+
+
+def _training_folder(network: Path, name: str, digests: list[str]) -> Path:
+    """A training is known by its digest alone, so it is found again after its protocol has been renamed."""
+    named = [folder for key in digests if (folder := network / f"{name}-{key}").is_dir()]
+    renamed = (folder for key in digests for folder in sorted(network.glob(f"*-{key}")))
+    return next(chain(named, renamed), network / f"{name}-{digests[0]}")
 
 
 def _code_folder(parent: Path, stage: StagePlan, changed_code: str) -> Path:

@@ -1,13 +1,10 @@
 """Finds and checks the file that `--checkpoint` names. Nothing here imports torch."""
 
 import glob
-import re
-import unicodedata
 from pathlib import Path
 
 from protocols import checkpoints
 from protocols.checkpoints import Training
-from protocols.folds import Fold
 from protocols.options import Options
 from protocols.plans import Plan
 from protocols.slots import SNAPSHOT
@@ -37,22 +34,6 @@ def find_checkpoint(template: str, method: str, fold: int) -> tuple[Path, Traini
     return path, header
 
 
-def check_unseen(path: Path, header: Training | None, fold: Fold, options: Options) -> None:
-    """Refuses a checkpoint that may have seen the tested classes."""
-    if header is None:
-        if len(fold.protocol.fold_numbers(options.folds)) > 1 and "{fold}" not in str(options.checkpoint):
-            raise UserError(
-                f"{path} does not record the fold that it was trained for. Name that fold with --folds, or put "
-                "{fold} in the path."
-            )
-        return
-    if seen := _seen(header, fold):
-        raise UserError(
-            f"{path} was trained on classes that {fold} tests: {', '.join(seen)}. Score it on its "
-            "own fold with --folds, or put {fold} in the path."
-        )
-
-
 def check_checkpoint(path: Path, header: Training | None, plan: Plan, options: Options) -> None:
     """Refuses one of our checkpoints if the settings or the code would misdescribe it."""
     if header is None:
@@ -65,19 +46,3 @@ def check_checkpoint(path: Path, header: Training | None, plan: Plan, options: O
             f"The code of '{plan.method}' has changed since {path} was trained. Pass --changed-code reuse to score it "
             "with the present code, or drop --checkpoint to retrain."
         )
-
-
-def _seen(header: Training, fold: Fold) -> list[str]:
-    """The tested classes that the training saw, under any spelling that is not another class's in this data set."""
-    distinct = set(fold.protocol.test.split.classes.values())
-    respelled = {(dataset, _spoken(name)) for dataset, name in header.classes if name not in distinct}
-    return [
-        name
-        for dataset, name in fold.unseen_classes
-        if (dataset, name) in header.classes or (dataset, _spoken(name)) in respelled
-    ]
-
-
-def _spoken(name: str) -> str:
-    """A class's name without what differs between two people's files: case, separators, and how accents are stored."""
-    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())

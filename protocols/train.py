@@ -144,7 +144,8 @@ class Trainer:
 
     def _finish(self, slot: Slot) -> None:
         self._write_log(slot)
-        header = slot.header.model_copy(update={"hardware": f"{self.hardware.name}, {self.precision}"})
+        facts = {"hardware": f"{self.hardware.name}, {self.precision}", "seen_images": slot.seen_images()}
+        header = slot.header.model_copy(update=facts)
         checkpoints.save(slot.weights, self.best_state or self.network.state_dict(), header)
         slot.snapshot.unlink(missing_ok=True)
 

@@ -1,0 +1,99 @@
+"""Keeps a checkpoint from being scored on the classes and the images that it was trained on."""
+
+import re
+import unicodedata
+from dataclasses import replace
+from pathlib import Path
+
+from protocols.checkpoints import Training
+from protocols.console import say
+from protocols.folds import Fold
+from protocols.options import Options
+from registry import UserError
+from registry.errors import NoData
+
+SYNONYMS = {
+    "airplane": "plane", "aeroplane": "plane", "aircraft": "plane", "harbour": "harbor", "motorbike": "motorcycle",
+    "sofa": "couch", "tvmonitor": "tv", "storetank": "storagetank", "soccerfield": "soccerballfield",
+    "baseballfield": "baseballdiamond", "smallvehicle": "vehicle", "largevehicle": "vehicle", "people": "person",
+}  # fmt: skip
+"""The names that public data sets give to one class."""
+
+
+def unseen_part(fold: Fold, path: Path, header: Training | None, options: Options) -> Fold:
+    """Returns the fold to score a checkpoint on: all of it, or under `protocol.seen=skip` what training did not see."""
+    if header is None:
+        if len(fold.protocol.fold_numbers(options.folds)) > 1 and "{fold}" not in str(options.checkpoint):
+            raise UserError(
+                f"{path} does not record the fold that it was trained for. Name that fold with --folds, or put "
+                "{fold} in the path."
+            )
+        return fold
+    if (rule := fold.protocol.rules.seen) == "allow":
+        return fold
+    classes, images = _seen_classes(header, fold), _seen_images(path, header, fold)
+    names = ", ".join(fold.protocol.benchmark.classes[label] for label in classes)
+    rest = replace(fold, skipped_classes=frozenset(classes), skipped_images=frozenset(images))
+    if classes and (rule == "stop" or len(classes) == len(fold.tested)):
+        skip = ", or leave those classes out with --set protocol.seen=skip" if len(classes) < len(fold.tested) else ""
+        raise UserError(
+            f"{path} was trained on classes that {fold} tests: {names}. Score it on its own fold with --folds, or put "
+            f"{{fold}} in the path{skip}."
+        )
+    if images and rule == "stop":
+        raise UserError(
+            f"{path} was trained on {len(images):,} of the images that {fold} tests, such as "
+            f"{fold.protocol.test.split.files[images[0]][0]}. Use the split that it was trained with, or leave those "
+            "images out with --set protocol.seen=skip."
+        )
+    if classes or images:
+        say(f"Left out of {fold}, as {path} was trained on them: {len(images):,} images, and {names or 'no class'}.")
+    return rest if classes or images else fold
+
+
+def _seen_classes(header: Training, fold: Fold) -> list[int]:
+    """Returns the tested classes that the training saw, in any data set and under any spelling."""
+    protocol, split = fold.protocol, fold.protocol.test.split
+    if protocol.benchmark.standing(protocol.test) == "generated":  # a drawn bridge is not the class of real ones
+        return [label for label in fold.tested if (split.dataset, split.classes[label]) in header.classes]
+    trained, own = header.classes, set(split.classes.values())
+    if protocol.benchmark.source:  # as published, only the source's own novel classes must be unseen in the source
+        source = protocol.source
+        novel = {source.classes[label] for label in fold.novel}
+        trained = tuple(
+            (data, name) for data, name in trained if data != (source.recipes_of or source.name) or name in novel
+        )
+    # Within this data set, two names are two classes, however alike they are.
+    exact = {name for _, name in trained if name in own}
+    spoken = {_spoken(name) for _, name in trained if name not in exact}
+    return [label for label in fold.tested if split.classes[label] in exact or _spoken(split.classes[label]) in spoken]
+
+
+def _seen_images(path: Path, header: Training, fold: Fold) -> list[str]:
+    """Returns the images of the test episodes that the training saw."""
+    protocol, queries = fold.protocol, fold.test_pools.queries
+    if header.seen_images is not None:
+        seen = set(header.seen_images)
+        return [name for name in queries if protocol.test.pixels[name] in seen]
+    # Format 1 has only the training split's digest. On the user's data set that it came from, that must still be it.
+    split = protocol.test.split
+    same_data = protocol.benchmark.definition and any(
+        data == split.dataset and name in split.classes.values() for data, name in header.classes
+    )
+    try:
+        moved = same_data and header.data_hash != protocol.train.hash
+    except NoData:
+        moved = False
+    if moved or (header.data_hash == protocol.test.hash and not protocol.validate):
+        raise UserError(
+            f"{path} was trained on another split than that of {protocol.name}, and is too old to list its images, so "
+            "it may have seen the test images. Train it again, or if it cannot have, add --set protocol.seen=allow."
+        )
+    return []
+
+
+def _spoken(name: str) -> str:
+    """Returns a class's name without what differs between people's files: case, separators, plurals and synonyms."""
+    plain = re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold()) or name
+    plain = plain.removesuffix("s")
+    return SYNONYMS.get(plain, plain)
