@@ -1,9 +1,12 @@
 """How every command ends: with a message and an exit status, never a traceback for what the user can put right."""
 
 import io
+import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 from registry.errors import UserError
 
@@ -12,9 +15,9 @@ def exit_status(command: Callable[[], object]) -> int:
     """Runs a command: 0 if it succeeds, 1 after an error's message, 130 if it is interrupted."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack a letter of a user's name
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop saves work as Ctrl-C does
     try:
-        command()
+        with _interruptible():
+            command()
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -31,6 +34,36 @@ def exit_status(command: Callable[[], object]) -> int:
     except KeyboardInterrupt:
         print("\nStopped. The same command goes on from here.", file=sys.stderr)
         return 130
-    finally:
-        signal.signal(signal.SIGTERM, before)
     return 0
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Makes Ctrl-C, and a scheduler's SIGTERM, raise `KeyboardInterrupt`, so that work in hand is saved."""
+    received = []
+
+    def interrupt(number: int, _: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    before = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    except Exception:
+        if received:  # a library that is interrupted while it is being imported raises an error of its own
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _is_our_command() -> bool:
+    """Returns whether this process is the console script, or `python -m` with one of our modules."""
+    program = next(iter(sys.argv), "")
+    module = sys.orig_argv[-len(sys.argv)] if program == "-m" else ""
+    return Path(program).stem == "fssbench" or module.startswith(("protocols.", "reports."))
+
+
+if _is_our_command():  # until the command starts there is nothing to save, only libraries to import
+    signal.signal(signal.SIGINT, lambda *_: os._exit(130))

@@ -1,10 +1,13 @@
 """Each of these exits with 1, names its cause and a remedy, and writes no score."""
 
+import os
 import re
 import shutil
+import signal
 
 import pytest
 
+from registry.command import exit_status
 from registry.storage import write_text
 from tests.tools import python
 
@@ -107,3 +110,20 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypat
     with pytest.raises(OSError, match="No space"):
         write_text(tmp_path / "file", "new")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("module", ["protocols.run", "reports.tables"])
+def test_ctrl_c_while_libraries_are_imported(module, tmp_path):
+    (tmp_path / "platformdirs.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)\n")
+    process = python("-m", module, PYTHONPATH=f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}")
+    assert (process.returncode, process.stderr) == (130, "")
+
+
+def test_an_error_that_ctrl_c_causes_in_a_library_is_an_interruption():
+    def command():
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            raise ImportError("partly imported") from None
+
+    assert exit_status(command) == 130
