@@ -63,7 +63,7 @@ class MaskStats(NamedTuple):
             values.update({*declared} - values.keys() or {0, IGNORE} - values.keys())
         # A declared class may be an outline, but then it does not also stand alone.
         lined = sum(count for value, count in sums["rims"].items() if not declared or sums["peaks"][value] > count / 8)
-        return cls(values, sums["nodata"], indexed, sums["shares"], lined > 16 + sums["edges"].total() / 10)
+        return cls(values, sums["nodata"], indexed, sums["shares"], lined > 16 + sums["edges"].total() / 16)
 
 
 def _sums(masks: Sequence[Any], *, indexed: bool) -> dict[str, Counter[Any]]:
