@@ -21,9 +21,14 @@ from registry.results import ModelFacts, Result
 from registry.storage import digest, slug
 
 
+def mask_folder(protocol: str, fold: int, seed: int) -> str:
+    """Returns the subfolder that holds the predictions for one episode list."""
+    return f"{slug(protocol)}/fold{fold}-seed{seed}"
+
+
 def mask_names(fold: Fold, episodes: EpisodeList) -> list[str]:
     """Where each episode's prediction goes. A name ends in the episode's digest, so no other's mask is taken for it."""
-    folder = f"{slug(fold.protocol.name)}/fold{fold.number}-seed{episodes.seed}"
+    folder = mask_folder(fold.protocol.name, fold.number, episodes.seed)
     return [
         f"{folder}/{number:05}-{digest([episodes.data_hash, episode])[:8]}.png"
         for number, episode in enumerate(episodes.episodes)
@@ -86,15 +91,29 @@ def counted(fold: Fold, episodes: EpisodeList, masks: Path) -> tuple[list[Counts
 
 
 def recorded(
-    out: Path, name: str, backbone: str, fold: Fold, episodes: EpisodeList, counts: list[Counts], seconds: float
+    out: Path,
+    name: str,
+    backbone: str,
+    masks: Path,
+    fold: Fold,
+    episodes: EpisodeList,
+    counts: list[Counts],
+    seconds: float,
 ) -> Result:
     """The result of an outside model, written unless the same one is there."""
     identity = digest([SCORING_REVISION, "outside", name, backbone, fold.test_identity, episodes.hash, counts])
     if not (path := result_path(out, name, fold, episodes, identity)).exists():
         blank: dict[str, Any] = dict.fromkeys(("code", "recipe", "encoder_weights", "weights_hash"), "")
-        settings = {"backbone": backbone}
         model = ModelFacts(
-            method=name, title=name, settings=settings, stages={}, changes={}, origin="outside", train_seed=0, **blank
+            method=name,
+            title=name,
+            settings={"backbone": backbone},
+            stages={},
+            changes={},
+            origin="outside",
+            checkpoint=str(masks),
+            train_seed=0,
+            **blank,
         )
         save_result(out, identity, model, fold, episodes, provenance("unknown", "unknown", 1, seconds), counts)
     return Result.load(path)

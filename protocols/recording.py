@@ -1,17 +1,21 @@
 """Writes a result with its episode list, whoever made the predictions. Nothing here imports torch."""
 
 import importlib.metadata
+import os
 import platform
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 from protocols.folds import Fold
+from registry import UserError
 from registry.episodes import EpisodeList
+from registry.invocations import Invocation, SourceFile
 from registry.metrics import Counts, score
 from registry.results import ModelFacts, Provenance, Result
-from registry.storage import slug
+from registry.storage import digest, file_digest, slug
 
 LIBRARIES = ("fssbench", "torch", "timm", "numpy", "pillow", "scikit-image", "opencv-python-headless")
 
@@ -43,6 +47,67 @@ def save_result(
         similarity=similarity,
         counts=tuple(counts),
     ).save(result_path(out, model.method, fold, episodes, identity))
+
+
+def save_invocation(
+    out: Path, started: str, results: Sequence[Result], source: str, file_of: Callable[[Result], Path]
+) -> None:
+    """Records that one command asked for these results.
+
+    Args:
+        out: The output folder.
+        started: When the command started.
+        results: Its results, whether new or already there.
+        source: Its `--checkpoint` or `--masks`, or nothing.
+        file_of: Returns the checkpoint or the folder of masks that a result was scored from, if there is a source.
+    """
+    files = {}
+    for result in results if source else ():
+        path = file_of(result)
+        files[result.identity] = SourceFile(
+            method=result.model.method, path=_relative(path, out), digest=_content_digest(path)
+        )
+    invocation = Invocation(
+        started=(started,),
+        results=tuple(sorted({result.identity for result in results})),
+        source=source,
+        location=source and _relative(Path(source).expanduser(), out),
+        files=files,
+        replaced=_replaced(out, files) if source else (),
+    )
+    path = out / "invocations" / f"{digest(invocation.model_dump(mode='json', exclude={'started'}))}.json"
+    with suppress(OSError, UserError):
+        invocation = invocation.model_copy(update={"started": (*Invocation.load(path).started, started)})
+    invocation.save(path)
+
+
+def _replaced(out: Path, files: dict[str, SourceFile]) -> tuple[str, ...]:
+    """Returns the identities of the same methods' earlier results whose files now have other content."""
+    methods, digests = {file.method for file in files.values()}, defaultdict(set)
+    for path in out.glob("invocations/**/*.json"):
+        with suppress(OSError, UserError):  # the tables name a damaged file
+            for identity, file in Invocation.load(path).files.items():
+                if file.method in methods and identity not in files:
+                    digests[identity, file.path].add(file.digest)
+    changed, intact = set[str](), set[str]()
+    for (identity, relative), known in digests.items():
+        with suppress(OSError):  # a file may be cleared away once it is scored
+            current = _content_digest(Path(os.path.normpath(out.absolute() / relative)))
+            (intact if current in known else changed).add(identity)
+    return tuple(sorted(changed - intact))
+
+
+def _content_digest(path: Path) -> str:
+    """Returns the digest of a file, or of the masks in a folder."""
+    if masks := sorted(path.glob("*.png")):
+        return digest([digest(mask.read_bytes()) for mask in masks])
+    return file_digest(path)
+
+
+def _relative(path: Path, out: Path) -> str:
+    with suppress(ValueError):  # on another drive
+        return os.path.relpath(path, out)
+    return str(path.absolute())
 
 
 def provenance(

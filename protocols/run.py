@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from protocols import team
@@ -38,8 +39,11 @@ def run(
         UserError: With the cause and the remedy.
     """
     from protocols.experiment import finish, jobs_for
+    from protocols.recording import now, save_invocation
+    from protocols.supplied import find_checkpoint
 
     given, methods, protocols, keys = Options.parse(options), several(methods), several(protocols), list[str]()
+    started, template = now(), given.checkpoint or ""
     if study:
         from protocols.studies.running import run_studies
 
@@ -51,7 +55,12 @@ def run(
             "Give --method and --protocol, for example --method agmtr --protocol demo-1shot, or give --study. "
             "--list shows them."
         )
+
+    def checkpoint_of(result: Result) -> Path:
+        return find_checkpoint(template, result.model.method, result.protocol.fold)[0]
+
     if team.LEADS:
+        save_invocation(given.out, started, results, template, checkpoint_of)
         tabulate(results, given, studies=keys, show=show)
     return results
 
@@ -73,7 +82,8 @@ def tabulate(results: Sequence[Result], options: Options, *, studies: Sequence[s
         files += [f"Figure: {each.file} and .pdf" for each in write_figures(report, curves_of=studies)]
     report.warn_of_faults()
     if show:
-        tables = written if studies else tables_of(results, Style(options.intervals, options.published))
+        style = Style(options.intervals, options.published)
+        tables = written if studies else tables_of(results, style, report.folder.history)
         texts = [*map(as_text, tables), "" if studies or options.intervals else intervals_text(results)]
         print("\n" + "\n\n".join(filter(None, texts)), "", *files, f"Every score: {out / 'results.csv'}", sep="\n")
 

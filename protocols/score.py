@@ -26,15 +26,21 @@ def score(protocol: str | Path, masks: str | Path, name: str, *, show: bool = Fa
     """
     from protocols import outside
     from protocols.experiment import episode_lists
+    from protocols.recording import now, save_invocation
 
-    given, folder = Options.among(OPTIONS, options), Path(masks)
+    given, folder, started = Options.among(OPTIONS, options), Path(masks), now()
     if not name.strip():
         raise UserError("--name is empty. Give the model's name for the tables.")
     lists = episode_lists(protocol, given)
     for fold, episodes in lists:
         outside.check_present(fold, episodes, folder)
     counted = [(fold, episodes, *outside.counted(fold, episodes, folder)) for fold, episodes in lists]
-    results = [outside.recorded(given.out, name, given.backbone or "unknown", *each) for each in counted]
+    results = [outside.recorded(given.out, name, given.backbone or "unknown", folder, *each) for each in counted]
+
+    def masks_of(result: Result) -> Path:
+        return folder / outside.mask_folder(result.protocol.name, result.protocol.fold, result.protocol.seed)
+
+    save_invocation(given.out, started, results, str(folder), masks_of)
     tabulate(results, given, show=show)
     return results
 

@@ -22,7 +22,7 @@ class ModelFacts(Record):
         stages: Every setting of each stage that ran.
         changes: The settings that differ from the recipe's, as the user would write them.
         origin: Where the weights come from. Of an `outside` model, only the masks are known.
-        checkpoint: The `--checkpoint` that was given.
+        checkpoint: The `--checkpoint` that was given, or an outside model's `--masks`.
         trained_code: The digest of the code that trained the weights, where it differs from `code`.
         train_data_hash: The digest of the training split.
         train_images: How many images it has.

@@ -31,7 +31,7 @@ def compare(folder: str | Path, first: str, second: str) -> Report:
     """
     found, tables, names = read_folder(Path(folder)), [], set()
     for name, results in by_table(found.results).items():
-        rows = rows_of(results)
+        rows = rows_of(results, found.history)
         names |= {each for row in rows for each in (row.label, row.results[0].model.method)}
         pairs = product(*(_named(rows, wanted) for wanted in (first, second)))
         if lines := [line for one, other in pairs if one is not other for line in _lines(one, other)]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from registry.results import ProtocolFacts, Result
 from registry.storage import digest, slug
+from reports.history import NO_HISTORY, History
 from reports.measures import Measure, figures
 from reports.published import TABLE_OF
 from reports.quoting import NOT_PUBLISHED, quoted_lines
@@ -44,9 +45,9 @@ def by_table(results: Iterable[Result]) -> dict[str, list[Result]]:
     return named
 
 
-def tables_of(results: Iterable[Result], style: Style = PLAIN) -> list[Table]:
+def tables_of(results: Iterable[Result], style: Style = PLAIN, history: History = NO_HISTORY) -> list[Table]:
     """One table for each benchmark, data and set of rules."""
-    return [_table(name, group, style) for name, group in by_table(results).items()]
+    return [_table(name, group, style, history) for name, group in by_table(results).items()]
 
 
 def describe_data(facts: ProtocolFacts) -> str:
@@ -63,8 +64,8 @@ def describe_data(facts: ProtocolFacts) -> str:
     return facts.title
 
 
-def _table(name: str, results: Sequence[Result], style: Style) -> Table:
-    facts, rows = results[0].protocol, rows_of(results)
+def _table(name: str, results: Sequence[Result], style: Style, history: History) -> Table:
+    facts, rows = results[0].protocol, rows_of(results, history)
     spread = style.intervals and any(row.averaged() for row in rows)
     columns: dict[Measure, Column] = {}
     for shots in sorted({result.protocol.shots for result in results}):

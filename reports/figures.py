@@ -71,7 +71,7 @@ def _curves(report: Report, keys: Sequence[str] | None) -> Iterator[Draft]:
 
 def _comparisons(report: Report) -> Iterator[Draft]:
     for table, results in by_table(report.folder.results).items():
-        all_rows = rows_of(results)
+        all_rows = rows_of(results, report.folder.history)
         for shots in sorted({result.protocol.shots for result in results}):
             rows, name = [row for row in all_rows if row.at(shots)], f"{table}-{shots}shot"
             where = f"on {describe_data(results[0].protocol)}, {shots}-shot"

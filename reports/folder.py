@@ -4,10 +4,12 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from registry import UserError
+from registry.invocations import Invocation
 from registry.profiles import Profile
 from registry.results import Result
 from registry.storage import Stored, bulk_loading
 from registry.studies import StudyRun
+from reports.history import History
 
 Kind = TypeVar("Kind", bound=Stored)
 
@@ -19,11 +21,12 @@ class Folder(NamedTuple):
     results: list[Result]
     profiles: list[Profile]
     studies: list[StudyRun]
+    history: History
     faults: list[str]
 
 
 def read_folder(path: Path) -> Folder:
-    """Reads `results`, `profiles` and `studies`, with any folders that were copied into them."""
+    """Reads `results`, `profiles`, `studies` and `invocations`, with any folders that were copied into them."""
     faults: list[str] = []
     results = {
         (each.identity, each.protocol.fold, each.protocol.seed): each
@@ -33,7 +36,11 @@ def read_folder(path: Path) -> Folder:
     if not results and not profiles:
         nothing = f"{path / 'results'} holds no readable result. Give the --out folder of a finished run."
         raise UserError(" ".join([nothing, *faults]))
-    return Folder(path, [*results.values()], [*profiles.values()], _read(StudyRun, path / "studies", faults), faults)
+    studies, history = (
+        _read(StudyRun, path / "studies", faults),
+        History(_read(Invocation, path / "invocations", faults)),
+    )
+    return Folder(path, [*results.values()], [*profiles.values()], studies, history, faults)
 
 
 @bulk_loading()

@@ -36,7 +36,7 @@ def write_page(report: Report) -> Report:
     models = [
         _model(table, row, pictures)
         for table, results in by_table(report.folder.results).items()
-        for row in rows_of(results)
+        for row in rows_of(results, report.folder.history)
     ]
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     page = environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8")).render(

@@ -1,15 +1,15 @@
 """Which results share a row of a table, and what sets a row apart from the others."""
 
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import stdev
 from typing import Any
 
 from registry.results import Result
 from registry.storage import digest
 from reports.bootstrap import Estimate, mean_of
+from reports.history import NO_HISTORY, History, model_sets
 from reports.measures import Measure
 
 BACKBONES = {
@@ -30,11 +30,21 @@ BACKBONES = {
 
 @dataclass(frozen=True)
 class Row:
-    """Results of one model, which differ only in their shots, folds and seeds."""
+    """Results of one model, which differ only in their shots, folds and seeds.
+
+    Attributes:
+        results: The newest is first.
+        label: Its name, which no other row of its table and backbone has.
+        variant: A digest that no other row of its table has.
+        source: The `--checkpoint` or `--masks` that it was last scored from.
+        warnings: Footnotes on what later runs changed.
+    """
 
     results: tuple[Result, ...]
     label: str = ""
-    outdated: bool = False
+    variant: str = ""
+    source: str = ""
+    warnings: tuple[str, ...] = ()
     _estimates: dict[int, Estimate] = field(default_factory=dict, compare=False)
 
     @property
@@ -83,8 +93,7 @@ class Row:
 
     def notes(self) -> list[str]:
         """What a reader must know before comparing this row with another."""
-        notes = list(dict.fromkeys(note for result in self.results for note in _notes(result)))
-        return [*notes, "A later run of this method used other code."] if self.outdated else notes
+        return [*dict.fromkeys(note for result in self.results for note in _notes(result)), *self.warnings]
 
     def seeds(self, *, training: bool = False) -> str:
         """The draws of episodes, or the training seeds, that its cells average; cell by cell where they differ."""
@@ -107,34 +116,47 @@ def row_name(row: Row, rows: Sequence[Row]) -> str:
     return row.label if all(other.backbone == row.backbone for other in rows) else f"{row.label}, {row.backbone}"
 
 
-def rows_of(results: Iterable[Result]) -> list[Row]:
-    """Groups results into labelled rows, by backbone and then by name. Different models are never averaged."""
-    variants, latest_code = defaultdict(list), dict[str, str]()
-    for result in sorted(results, key=lambda result: (result.provenance.created, result.identity), reverse=True):
-        variants[variant(result)].append(result)
+def rows_of(results: Iterable[Result], history: History = NO_HISTORY) -> list[Row]:
+    """Groups one table's results into labelled rows, by backbone and then by name. Models are never mixed."""
+    alike, latest_code = defaultdict(list), dict[str, str]()
+    for result in sorted(results, key=lambda result: (history.last_used(result), result.identity), reverse=True):
+        alike[settings_digest(result)].append(result)
         if result.model.code:
             latest_code.setdefault(result.model.method, result.model.code)
-    rows = [Row(tuple(run)) for group in variants.values() for run in _consistent(group)]
     namesakes = defaultdict(list)
-    for row in rows:
-        namesakes[row.backbone, *_plain_label(row)].append(row)
+    for settings, group in alike.items():
+        model = group[0].model
+        for number, model_set in enumerate(model_sets(group, history)):
+            warnings = []
+            if model.code not in ("", latest_code.get(model.method)):
+                warnings.append("A later run of this method used other code.")
+            if model_set.replaced:
+                warnings.append("Its checkpoints or masks have since been replaced.")
+            members = sorted(model_set.results.values(), key=creation_order, reverse=True)
+            variant = digest([settings, number]) if number else settings
+            row = Row(tuple(members), variant=variant, source=model_set.source, warnings=tuple(warnings))
+            namesakes[row.backbone, *_plain_label(row)].append(row)
     labelled = [
-        Row(row.results, label, (model := row.results[0].model).code not in ("", latest_code.get(model.method)))
-        for (_, title, *details), alike in namesakes.items()
-        for row, label in _labelled(alike, title, details, DIFFERENCES)
+        replace(row, label=label)
+        for (_, title, *details), rows in namesakes.items()
+        for row, label in _labelled(rows, title, details)
     ]
     return sorted(labelled, key=lambda row: (row.backbone, row.label))
 
 
-def variant(result: Result) -> str:
-    """A digest that results share if they differ only in their shots, folds, seeds and the weights that follow."""
+def creation_order(result: Result) -> tuple[str, str]:
+    """Returns a key that sorts results from the oldest to the newest."""
+    return result.provenance.created, result.identity
+
+
+def settings_digest(result: Result) -> str:
+    """Returns a digest that results share if they differ only in their shots, folds, seeds and weights."""
     model = result.model.model_dump(
         exclude={"title", "train_seed", "weights_hash", "stages", "trained_for", "trained_on", "checkpoint"}
     )
-    # Our checkpoints describe themselves. The authors' have only their paths, whose numbers follow the fold.
-    family = re.sub(r"\{fold\}|\d+", "", result.model.checkpoint) if result.model.origin == "imported" else ""
     weak = [result.protocol.supports] if result.protocol.supports != "dense" else []
-    return digest([model, family, result.provenance.precision, len(result.counts), *weak])
+    # Users keep this digest as `variant` in results.csv, so its inputs, the empty string included, must not change.
+    return digest([model, "", result.provenance.precision, len(result.counts), *weak])
 
 
 def spell(settings: Mapping[str, Any]) -> list[str]:
@@ -153,26 +175,6 @@ def shown_changes(changes: Mapping[str, Any]) -> list[str]:
     return spell({key: value for key, value in changes.items() if key != "backbone"})
 
 
-def _consistent(results: Sequence[Result]) -> list[list[Result]]:
-    """Parts results, newest first, that cannot be one model, as after a checkpoint was replaced."""
-    groups: list[tuple[dict[Any, Any], list[Result]]] = []
-    for result in results:
-        shots, fold, model = result.protocol.shots, result.protocol.fold, result.model
-        claims = {
-            (shots,): (model.stages, model.trained_for),
-            (shots, fold, model.train_seed): model.weights_hash,
-            (shots, fold, model.train_seed, result.protocol.seed): result.identity,
-        }
-        for known, members in groups:
-            if all(known.get(key, value) == value for key, value in claims.items()):
-                known.update(claims)
-                members.append(result)
-                break
-        else:
-            groups.append((claims, [result]))
-    return [members for _, members in groups]
-
-
 def _plain_label(row: Row) -> list[str]:
     model, supports = row.results[0].model, row.results[0].protocol.supports
     return [
@@ -182,33 +184,36 @@ def _plain_label(row: Row) -> list[str]:
     ]
 
 
-DIFFERENCES: tuple[Callable[[Result], str], ...] = (
-    lambda result: result.model.method,
-    lambda result: result.model.origin,
-    lambda result: f"recipe {result.model.recipe or 'none'}",
-    lambda result: f"{len(result.counts)} episodes",
-    lambda result: result.provenance.precision,
-    lambda result: f"code {result.model.code[:6]}",
-    lambda result: f"trained by code {(result.model.trained_code or result.model.code)[:6]}",
-    lambda result: f"encoder {result.model.encoder_weights[:6]}",
-    lambda result: result.model.checkpoint,
-    lambda result: f"training data {result.model.train_data_hash[:6]}",
-    lambda result: f"result {result.identity[:6]}",
-)
+def _descriptions(row: Row) -> list[str]:
+    """Returns what may tell a row from others with its label, the most telling first."""
+    result, model = row.results[0], row.results[0].model
+    return [
+        model.method,
+        model.origin,
+        f"recipe {model.recipe or 'none'}",
+        f"{len(result.counts)} episodes",
+        result.provenance.precision,
+        f"code {model.code[:6]}",
+        f"trained by code {(model.trained_code or model.code)[:6]}",
+        f"encoder {model.encoder_weights[:6]}",
+        row.source,
+        f"training data {model.train_data_hash[:6]}",
+        f"result {result.identity[:6]}",
+        f"variant {row.variant[:6]}",
+    ]
 
 
-def _labelled(
-    rows: Sequence[Row], title: str, details: list[str], differences: Sequence[Callable[[Result], str]]
-) -> Iterator[tuple[Row, str]]:
-    """The title with the user's changes, then as much more as it takes to tell each row from its namesakes."""
-    if len(rows) == 1 or not differences:
+def _labelled(rows: Sequence[Row], title: str, details: list[str], level: int = 0) -> Iterator[tuple[Row, str]]:
+    """Yields each row with its label: the title, the details, and the descriptions that tell it from the others."""
+    if len(rows) == 1 or level == len(_descriptions(rows[0])):
         yield from ((row, f"{title} ({', '.join(details)})" if details else title) for row in rows)
         return
     groups = defaultdict(list)
     for row in rows:
-        groups[differences[0](row.results[0])].append(row)
-    for own, same in groups.items():
-        yield from _labelled(same, title, details + [own] * (len(groups) > 1), differences[1:])
+        groups[_descriptions(row)[level]].append(row)
+    for description, same in groups.items():
+        telling = len(groups) > 1 and description
+        yield from _labelled(same, title, [*details, description] if telling else details, level + 1)
 
 
 def _notes(result: Result) -> Iterable[str]:

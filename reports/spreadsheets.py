@@ -7,7 +7,9 @@ from typing import Any
 
 from registry.profiles import Profile
 from registry.results import Result
-from reports.rows import spell, variant
+from reports.comparison import by_table
+from reports.history import NO_HISTORY, History
+from reports.rows import rows_of, spell
 from reports.table import Table
 
 KEY = ("method", "protocol", "fold", "seed", "train_seed")
@@ -54,9 +56,12 @@ def components_csv(profiles: Sequence[Profile]) -> str:
     return _csv([*header, "identity"], rows)
 
 
-def results_csv(results: Sequence[Result]) -> str:
+def results_csv(results: Sequence[Result], history: History = NO_HISTORY) -> str:
     """A row for each run, fold and seed. Rows with the same `variant` are the same model."""
-    rows = [_result_row(result) for result in _ordered(results)]
+    models = [row for group in by_table(results).values() for row in rows_of(group, history)]
+    models.sort(key=lambda row: not row.warnings)  # a result that two rows share counts for the current one
+    variants = {result.identity: row.variant for row in models for result in row.results}
+    rows = [_result_row(result, variants[result.identity]) for result in _ordered(results)]
     return _csv(list(rows[0]), (row.values() for row in rows))
 
 
@@ -85,7 +90,7 @@ def _ordered(results: Sequence[Result]) -> list[Result]:
     return sorted(results, key=lambda result: (_key(result), result.provenance.created, result.identity))
 
 
-def _result_row(result: Result) -> dict[str, Any]:
+def _result_row(result: Result, variant: str) -> dict[str, Any]:
     model, facts, scores = result.model, result.protocol, result.scores
     rules = {f"protocol.{key}": value for key, value in facts.changes.items()}
     return dict(zip(KEY, _key(result), strict=True)) | {
@@ -109,7 +114,7 @@ def _result_row(result: Result) -> dict[str, Any]:
         "weights_hash": model.weights_hash,
         "device": result.provenance.device,
         "created": result.provenance.created,
-        "variant": variant(result),
+        "variant": variant,
         "identity": result.identity,
     }
 

@@ -13,6 +13,7 @@ from reports.bootstrap import Estimate
 from reports.comparison import INTERVALS, Style, describe_data
 from reports.costs import COSTS
 from reports.folder import Folder
+from reports.history import History
 from reports.measures import Measure, figures
 from reports.quoting import NOT_PUBLISHED, quoted_lines
 from reports.rows import Row, rows_of, spell
@@ -68,7 +69,7 @@ def studies_of(folder: Folder) -> list[Study]:
     profiles = {each.identity: each for each in folder.profiles}
     studies: dict[str, Study] = {}
     for key, runs in groups.items():
-        entries = [_entry(runs, place, results, profiles) for place in range(len(runs[0].rows))]
+        entries = [_entry(runs, place, results, profiles, folder.history) for place in range(len(runs[0].rows))]
         name = f"study-{slug(runs[0].name)}"
         name = f"{name}-{key[:8]}" if name in studies else name
         if any(entry.rows for entry in entries):
@@ -110,7 +111,11 @@ def study_table(study: Study, style: Style) -> Table:
 
 
 def _entry(
-    runs: Sequence[StudyRun], place: int, results: Mapping[str, Result], profiles: Mapping[str, Profile]
+    runs: Sequence[StudyRun],
+    place: int,
+    results: Mapping[str, Result],
+    profiles: Mapping[str, Profile],
+    history: History,
 ) -> Entry:
     """Where the runs hold different models for a cell, as after an edit, that of the latest run counts."""
     runs = sorted(runs, key=lambda run: run.repeated)
@@ -119,7 +124,10 @@ def _entry(
     for identity in filter(results.__contains__, latest):
         cells[results[identity].protocol.benchmark, results[identity].protocol.shots].append(results[identity])
     rows = {
-        key: max(rows_of(found), key=lambda row: max(latest[each.identity] for each in row.results))
+        key: max(
+            rows_of(found, history),
+            key=lambda row: sorted((latest[each.identity] for each in row.results), reverse=True),
+        )
         for key, found in cells.items()
     }
     costs = [profiles[each] for run in runs for each in run.rows[place].profiles if each in profiles]

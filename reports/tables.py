@@ -60,11 +60,13 @@ def write_tables(folder: str | Path, *, intervals: bool = False, published: bool
     with FileLock(path / ".lock"):  # so that a slower process cannot replace newer tables with older ones
         found = read_folder(path)
         if found.results:
-            write_text(path / "results.csv", results_csv(found.results))
+            write_text(path / "results.csv", results_csv(found.results, found.history))
             write_text(path / "classes.csv", classes_csv(found.results))
         if found.profiles:
             write_text(path / "components.csv", components_csv(found.profiles))
-        tables = tables_of(found.results, style) + [study_table(study, style) for study in studies_of(found)]
+        tables = tables_of(found.results, style, found.history) + [
+            study_table(study, style) for study in studies_of(found)
+        ]
         tables += cost_tables(found.profiles)
         for table in tables:
             write_table(path, table)
