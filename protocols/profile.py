@@ -10,6 +10,7 @@ from protocols.options import REPEATS, Options
 from registry import UserError
 from registry.profiles import Profile
 from reports.costs import component_table, cost_tables
+from reports.output import check_writable
 from reports.tables import write_tables
 from reports.terminal import as_text
 
@@ -45,6 +46,7 @@ def profile(
             plan = make_plan(method, protocol.terms, recipe, given.overrides)
             models.append((Model(plan, protocol.shots, len(base)), protocol.benchmark.name))
     check_known(given.overrides, [model.plan for model, _ in models])
+    check_writable(given.out, ["components.csv"], ["costs"])
 
     from protocols.costs import new_profile
 

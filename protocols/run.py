@@ -1,7 +1,7 @@
 """Trains what is missing, evaluates, and writes tables."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,10 @@ from protocols import team
 from protocols.arguments import MANY, add_options, new_parser, perform, several
 from protocols.options import Options
 from registry import BENCHMARKS, METHODS, UserError
-from registry.results import Result
-from reports.comparison import Style, table_key, tables_of
+from registry.results import ProtocolFacts, Result
+from registry.studies import COST_COLUMNS, Layout, study_name
+from reports.comparison import Style, table_key, table_name, tables_of
+from reports.output import PAGE, check_writable
 from reports.tables import write_tables
 from reports.terminal import as_text, intervals_text
 
@@ -47,9 +49,11 @@ def run(
     if study:
         from protocols.studies.running import run_studies
 
-        results, keys = run_studies(several(study), methods, protocols, given)
+        results, keys = run_studies(several(study), methods, protocols, given, check_output)
     elif methods and protocols:
-        results = finish(jobs_for(methods, protocols, given), given)
+        jobs = jobs_for(methods, protocols, given)
+        check_output(given, [job.fold.facts(job.lists[0]) for job in jobs])
+        results = finish(jobs, given)
     else:
         raise UserError(
             "Give --method and --protocol, for example --method agmtr --protocol demo-1shot, or give --study. "
@@ -63,6 +67,29 @@ def run(
         save_invocation(given.out, started, results, template, checkpoint_of)
         tabulate(results, given, studies=keys, show=show)
     return results
+
+
+def check_output(
+    options: Options, scored: Sequence[ProtocolFacts], studies: Mapping[str, Layout] | None = None
+) -> None:
+    """Refuses, before any work is done, an output folder in which `tabulate` would replace a file of the user's.
+
+    Args:
+        options: The command's.
+        scored: What it is about to score on.
+        studies: The layouts of its studies, by name.
+    """
+    files, tables = ["results.csv", "classes.csv"], [table_name(facts) for facts in scored]
+    if options.report:
+        files.append(PAGE)
+    for name, layout in (studies or {}).items():
+        tables.append(study_name(name))
+        if layout.curve:
+            files += [f"figures/{study_name(name)}.{extension}" for extension in ("pdf", "png")]
+        if {*layout.columns} & {*COST_COLUMNS}:
+            files.append("components.csv")
+            tables.append("costs")
+    check_writable(options.out, files, tables, figures=options.report)
 
 
 def tabulate(results: Sequence[Result], options: Options, *, studies: Sequence[str] = (), show: bool) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from protocols.arguments import add_options, new_parser, perform
 from protocols.options import EPISODE_OPTIONS, Options
-from protocols.run import tabulate
+from protocols.run import check_output, tabulate
 from registry import UserError
 from registry.results import Result
 
@@ -32,6 +32,7 @@ def score(protocol: str | Path, masks: str | Path, name: str, *, show: bool = Fa
     if not name.strip():
         raise UserError("--name is empty. Give the model's name for the tables.")
     lists = episode_lists(protocol, given)
+    check_output(given, [fold.facts(episodes) for fold, episodes in lists])
     for fold, episodes in lists:
         outside.check_present(fold, episodes, folder)
     counted = [(fold, episodes, *outside.counted(fold, episodes, folder)) for fold, episodes in lists]

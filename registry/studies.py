@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from registry.records import Record
-from registry.storage import Stored
+from registry.storage import Stored, slug
 
 ColumnKind = Literal["folds", "mean", "fb_iou", "gain", "benchmarks", "similarity", "parameters", "macs", "fps"]
 COST_COLUMNS = ("parameters", "macs", "fps")
@@ -48,3 +48,8 @@ class StudyRun(Stored):
     repeated: str
     layout: Layout
     rows: tuple[StudyRow, ...]
+
+
+def study_name(name: str) -> str:
+    """Returns the file name of a study's table and curve, while it is the newest with that name."""
+    return f"study-{slug(name)}"

@@ -11,12 +11,13 @@ from registry.command import exit_status
 from registry.errors import unknown
 from registry.storage import digest, slug
 from reports.bootstrap import Estimate
-from reports.comparison import INTERVALS, by_table, describe_data
+from reports.comparison import INTERVALS, by_table, describe_data, table_key
 from reports.folder import read_folder
 from reports.measures import Measure
+from reports.output import locked_output
 from reports.rows import Row, row_name, rows_of
 from reports.table import Column, Line, Table
-from reports.tables import Report, write_table
+from reports.tables import Report, table_files
 from reports.terminal import as_text
 
 HEADERS = ("A", "B", "K", "Fold", "Verdict")
@@ -30,7 +31,8 @@ def compare(folder: str | Path, first: str, second: str) -> Report:
     A name is a method's, or a row's whole label.
     """
     found, tables, names = read_folder(Path(folder)), [], set()
-    for name, results in by_table(found.results).items():
+    groups = by_table(found.results, found.history)
+    for name, results in groups.items():
         rows = rows_of(results, found.history)
         names |= {each for row in rows for each in (row.label, row.results[0].model.method)}
         pairs = product(*(_named(rows, wanted) for wanted in (first, second)))
@@ -51,8 +53,8 @@ def compare(folder: str | Path, first: str, second: str) -> Report:
         raise UserError(
             f"'{first}' and '{second}' share no episodes. Run both with one protocol, --seeds and --episodes."
         )
-    for table in tables:
-        write_table(found.path, table)
+    with locked_output(found.path) as output:
+        output.write(table_files(tables), {table_key(results[0].protocol): name for name, results in groups.items()})
     return Report(tables, found)
 
 

@@ -9,9 +9,10 @@ from registry.results import ProtocolFacts, Result
 from registry.storage import digest, slug
 from reports.history import NO_HISTORY, History
 from reports.measures import Measure, figures
+from reports.output import unique_names
 from reports.published import TABLE_OF
 from reports.quoting import NOT_PUBLISHED, quoted_lines
-from reports.rows import Row, rows_of, spell
+from reports.rows import Row, creation_order, rows_of, spell
 from reports.table import Column, Line, Table
 
 INTERVALS = "Brackets hold 95 % bootstrap intervals over query images, which hold for these checkpoints only."
@@ -32,22 +33,26 @@ def table_key(facts: ProtocolFacts) -> str:
     return digest([facts.benchmark, facts.definition, facts.data_hash, facts.changes, facts.validation])
 
 
-def by_table(results: Iterable[Result]) -> dict[str, list[Result]]:
-    """The results of each benchmark, data and set of rules, by file name. The first to be run keeps the plain one."""
+def table_name(facts: ProtocolFacts) -> str:
+    """Returns the file name of the table that such results go into, while it is the newest with that name."""
+    return slug("-".join([facts.benchmark, *["validation"] * facts.validation, *spell(facts.changes)]))
+
+
+def by_table(results: Iterable[Result], history: History = NO_HISTORY) -> dict[str, list[Result]]:
+    """Returns the results of each benchmark, data and set of rules, by their table's file name."""
     groups = defaultdict(list)
-    for result in sorted(results, key=lambda result: (result.provenance.created, result.identity)):
+    for result in sorted(results, key=creation_order):
         groups[table_key(result.protocol)].append(result)
-    named: dict[str, list[Result]] = {}
-    for key, group in groups.items():
-        facts = group[0].protocol
-        name = slug("-".join([facts.benchmark, *["validation"] * facts.validation, *spell(facts.changes)]))
-        named[f"{name}-{key[:8]}" if name in named else name] = group
-    return named
+    names = unique_names(
+        {key: table_name(group[0].protocol) for key, group in groups.items()},
+        {key: max(map(history.last_used, group)) for key, group in groups.items()},
+    )
+    return {names[key]: group for key, group in groups.items()}
 
 
 def tables_of(results: Iterable[Result], style: Style = PLAIN, history: History = NO_HISTORY) -> list[Table]:
     """One table for each benchmark, data and set of rules."""
-    return [_table(name, group, style, history) for name, group in by_table(results).items()]
+    return [_table(name, group, style, history) for name, group in by_table(results, history).items()]
 
 
 def describe_data(facts: ProtocolFacts) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from registry.profiles import Profile
 from registry.storage import digest
 from reports.bootstrap import Estimate
+from reports.output import unique_names
 from reports.rows import backbone_name, shown_changes
 from reports.table import Column, Line, Table
 
@@ -51,9 +52,12 @@ def cost_tables(profiles: Iterable[Profile]) -> list[Table]:
     """One table for each device and precision, as times from different ones do not compare."""
     groups = defaultdict(list)
     for profile in latest_profiles(profiles):
-        groups[profile.device, profile.precision].append(profile)
+        groups[digest([profile.device, profile.precision])].append(profile)
+    newest = {key: max(profile.created for profile in group) for key, group in groups.items()}
+    names = unique_names(dict.fromkeys(groups, "costs"), newest)
     tables: list[Table] = []
-    for (device, precision), group in groups.items():
+    for key, group in groups.items():
+        device, precision = group[0].device, group[0].precision
         lines = [
             Line(
                 (backbone_name(each.settings), profile_label(each), str(each.size), str(each.shots)),
@@ -66,9 +70,10 @@ def cost_tables(profiles: Iterable[Profile]) -> list[Table]:
             f"The cost of one uncached episode on {device}, in {precision}. Times include SLIC. Cached FPS is the rate "
             "in batches once every image is encoded."
         )
-        key, columns = digest([device, precision]), [column for column, _ in COSTS.values()]
-        name, headers = f"costs-{key[:8]}" if tables else "costs", ("Backbone", "Method", "Input", "K")
-        tables.append(Table(name, caption, key, headers, columns, sorted(lines, key=lambda line: line.labels), True))
+        columns, headers = [column for column, _ in COSTS.values()], ("Backbone", "Method", "Input", "K")
+        tables.append(
+            Table(names[key], caption, key, headers, columns, sorted(lines, key=lambda line: line.labels), True)
+        )
     return tables
 
 

@@ -1,5 +1,6 @@
 """Decides which figures a results folder has, and writes them as PDF and PNG."""
 
+import io
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,9 +13,10 @@ from matplotlib.figure import Figure
 from registry import UserError
 from registry.examples import Examples, examples_path
 from registry.results import Result
-from registry.storage import atomic, slug
+from registry.storage import slug
 from reports import charts, pictures
 from reports.comparison import by_table, describe_data
+from reports.output import locked_output
 from reports.rows import Row, row_name, rows_of
 from reports.studies import studies_of
 from reports.tables import Report
@@ -46,17 +48,18 @@ def write_figures(report: Report, *, curves_of: Sequence[str] | None = None) -> 
 
     A file of examples that cannot be read joins the report's faults.
     """
-    drawn = []
+    drawn, files = [], {}
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing|constrained_layout")
         for drafts in [_curves(report, curves_of)] + [_comparisons(report)] * (curves_of is None):
             for name, caption, figure, identity in drafts:
                 if figure is not None:
-                    file = report.folder.path / "figures" / f"{name}.png"
-                    for kind, metadata in (("png", {}), ("pdf", {"CreationDate": None})):
-                        with atomic(file.with_suffix(f".{kind}")) as scratch:
-                            figure.savefig(scratch, format=kind, metadata=metadata)
-                    drawn.append(Drawn(file, caption, identity))
+                    for kind, metadata in (("pdf", {"CreationDate": None}), ("png", {})):
+                        figure.savefig(buffer := io.BytesIO(), format=kind, metadata=metadata)
+                        files[f"figures/{name}.{kind}"] = buffer.getvalue()
+                    drawn.append(Drawn(report.folder.path / "figures" / f"{name}.png", caption, identity))
+    with locked_output(report.folder.path) as output:
+        output.write(files)
     return drawn
 
 
@@ -70,7 +73,7 @@ def _curves(report: Report, keys: Sequence[str] | None) -> Iterator[Draft]:
 
 
 def _comparisons(report: Report) -> Iterator[Draft]:
-    for table, results in by_table(report.folder.results).items():
+    for table, results in by_table(report.folder.results, report.folder.history).items():
         all_rows = rows_of(results, report.folder.history)
         for shots in sorted({result.protocol.shots for result in results}):
             rows, name = [row for row in all_rows if row.at(shots)], f"{table}-{shots}shot"

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from registry.command import exit_status
 from registry.examples import extreme_places
-from registry.storage import write_text
 from reports.comparison import by_table
 from reports.markdown import SIGNS
+from reports.output import PAGE, check_writable, locked_output
 from reports.rows import Row, rows_of, spell
 from reports.tables import Report, folder_parser, write_tables
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 def write_report(folder: str | Path, *, intervals: bool = False, published: bool = False) -> Report:
     """As `write_tables`, and then the figures and the page."""
+    check_writable(Path(folder), [PAGE], [])
     return write_page(write_tables(folder, intervals=intervals, published=published))
 
 
@@ -35,7 +36,7 @@ def write_page(report: Report) -> Report:
     pictures = {each.identity: _inline(each.file) for each in drawn if each.identity}
     models = [
         _model(table, row, pictures)
-        for table, results in by_table(report.folder.results).items()
+        for table, results in by_table(report.folder.results, report.folder.history).items()
         for row in rows_of(results, report.folder.history)
     ]
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
@@ -48,7 +49,8 @@ def write_page(report: Report) -> Report:
         signs=SIGNS,
         spell=spell,
     )
-    write_text(report.folder.path / "report.html", page)
+    with locked_output(report.folder.path) as output:
+        output.write({PAGE: page})
     return report
 
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from registry.profiles import Profile
 from registry.results import ProtocolFacts, Result
-from registry.storage import slug
-from registry.studies import Layout, StudyRun
+from registry.studies import Layout, StudyRun, study_name
 from reports.bootstrap import Estimate
 from reports.comparison import INTERVALS, Style, describe_data
 from reports.costs import COSTS
 from reports.folder import Folder
 from reports.history import History
 from reports.measures import Measure, figures
+from reports.output import unique_names
 from reports.quoting import NOT_PUBLISHED, quoted_lines
 from reports.rows import Row, rows_of, spell
 from reports.table import Column, Line, Table
@@ -61,20 +61,21 @@ class Study(NamedTuple):
 
 
 def studies_of(folder: Folder) -> list[Study]:
-    """The folder's studies that have any result. Of those with one name, the first to be run keeps it."""
+    """The folder's studies that have any result."""
     groups = defaultdict(list)
     for run in sorted(folder.studies, key=lambda run: run.created):
         groups[run.key].append(run)
     results = {each.identity: each for each in folder.results}
     profiles = {each.identity: each for each in folder.profiles}
-    studies: dict[str, Study] = {}
-    for key, runs in groups.items():
-        entries = [_entry(runs, place, results, profiles, folder.history) for place in range(len(runs[0].rows))]
-        name = f"study-{slug(runs[0].name)}"
-        name = f"{name}-{key[:8]}" if name in studies else name
-        if any(entry.rows for entry in entries):
-            studies[name] = Study(name, key, runs[0].layout, entries)
-    return list(studies.values())
+    entries = {
+        key: [_entry(runs, place, results, profiles, folder.history) for place in range(len(runs[0].rows))]
+        for key, runs in groups.items()
+    }
+    names = unique_names(
+        {key: study_name(runs[0].name) for key, runs in groups.items() if any(entry.rows for entry in entries[key])},
+        {key: max(run.repeated for run in runs) for key, runs in groups.items()},
+    )
+    return [Study(name, key, groups[key][0].layout, entries[key]) for key, name in names.items()]
 
 
 def study_table(study: Study, style: Style) -> Table:

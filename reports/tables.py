@@ -6,16 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock
-
 from registry import UserError
 from registry.command import exit_status
-from registry.storage import write_text
 from reports.comparison import Style, tables_of
 from reports.costs import cost_tables
 from reports.folder import Folder, read_folder
 from reports.latex import as_latex
 from reports.markdown import as_markdown
+from reports.output import locked_output
 from reports.spreadsheets import as_csv, classes_csv, components_csv, results_csv
 from reports.studies import studies_of, study_table
 from reports.table import Table
@@ -57,26 +55,23 @@ def write_tables(folder: str | Path, *, intervals: bool = False, published: bool
     path, style = Path(folder), Style(intervals, published)
     if not any((path / name).is_dir() for name in ("results", "profiles")):
         read_folder(path)  # for its error, before a lock makes the folder
-    with FileLock(path / ".lock"):  # so that a slower process cannot replace newer tables with older ones
+    with locked_output(path) as output:  # so that a slower process cannot replace newer tables with older ones
         found = read_folder(path)
+        tables = tables_of(found.results, style, found.history)
+        tables += [study_table(study, style) for study in studies_of(found)] + cost_tables(found.profiles)
+        files = table_files(tables)
         if found.results:
-            write_text(path / "results.csv", results_csv(found.results, found.history))
-            write_text(path / "classes.csv", classes_csv(found.results))
+            files["results.csv"] = results_csv(found.results, found.history)
+            files["classes.csv"] = classes_csv(found.results)
         if found.profiles:
-            write_text(path / "components.csv", components_csv(found.profiles))
-        tables = tables_of(found.results, style, found.history) + [
-            study_table(study, style) for study in studies_of(found)
-        ]
-        tables += cost_tables(found.profiles)
-        for table in tables:
-            write_table(path, table)
+            files["components.csv"] = components_csv(found.profiles)
+        output.write(files, {table.key: table.name for table in tables})
     return Report(tables, found)
 
 
-def write_table(folder: Path, table: Table) -> None:
-    """Writes one table in every format."""
-    for suffix, render in FORMATS.items():
-        write_text(folder / "tables" / f"{table.name}.{suffix}", render(table))
+def table_files(tables: Sequence[Table]) -> dict[str, str]:
+    """Returns each table in every format, by its path within the output folder."""
+    return {f"tables/{table.name}.{suffix}": render(table) for table in tables for suffix, render in FORMATS.items()}
 
 
 def folder_parser(program: str, description: str | None) -> argparse.ArgumentParser:

@@ -56,7 +56,7 @@ def test_different_models_are_never_averaged(difference):
     "difference", [{"data_hash": "f"}, {"validation": True}, {"changes": {"min_area": 1}}], ids=str
 )
 def test_other_data_or_rules_get_a_table_of_their_own(difference):
-    first, second = tables_of([result(50, protocol=difference), result(40, age=1)])
+    second, first = tables_of([result(50, age=1, protocol=difference), result(40)])
     assert (first.name, first.lines[0].figures[0].value, second.lines[0].figures[0].value) == ("isaid", 40, 50)
     assert second.name != first.name
 

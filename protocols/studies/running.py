@@ -1,6 +1,6 @@
 """Runs a study's variants as ordinary jobs, so that they share every training and result that they can."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from protocols import team
@@ -12,18 +12,22 @@ from protocols.protocol import NAME
 from protocols.recording import now
 from protocols.studies.definition import Study, Variant, read_study
 from registry import UserError
-from registry.results import Result
+from registry.results import ProtocolFacts, Result
 from registry.storage import digest, slug
-from registry.studies import COST_COLUMNS, StudyRow, StudyRun
+from registry.studies import COST_COLUMNS, Layout, StudyRow, StudyRun
 
 DECIDING = {"episodes", "recipe", "backbone", "settings", "checkpoint", "validation", "precision"}
 """The options that set a study's table apart. Runs on other folds and seeds fill the same one."""
 
 
 def run_studies(
-    names: Sequence[str], methods: Sequence[str], protocols: Sequence[str], options: Options
+    names: Sequence[str],
+    methods: Sequence[str],
+    protocols: Sequence[str],
+    options: Options,
+    check_output: Callable[[Options, list[ProtocolFacts], dict[str, Layout]], None],
 ) -> tuple[list[Result], list[str]]:
-    """The results of the studies, and the keys of their tables. All are checked before any starts."""
+    """The results of the studies, and the keys of their tables. All, and the output folder, are checked first."""
     if options.save_masks:
         raise UserError("A study's rows would overwrite each other's masks. Use --save-masks with --method instead.")
     if len(methods) > 1:
@@ -31,6 +35,8 @@ def run_studies(
     planned = [_planned(str(name), str(methods[0]) if methods else None, protocols, options) for name in names]
     everything = [job for _, _, rows in planned for _, jobs in rows for job in jobs]
     check_known(options.overrides, [job.plan for job in everything])
+    layouts = {name: study.layout for name, study, _ in planned}
+    check_output(options, [job.fold.facts(job.lists[0]) for job in everything], layouts)
     results, keys = finish(everything, options), []
     for name, study, rows in planned:
         costs = bool({*study.columns} & {*COST_COLUMNS})
