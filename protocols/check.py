@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from protocols.arguments import add_options, new_parser, perform
 from protocols.options import Options
 from registry.errors import NoData, UserError
-from reports.terminal import aligned
+from reports.formats.terminal import aligned
 
 if TYPE_CHECKING:
     from protocols.folds import Fold

@@ -19,11 +19,11 @@ from reports import charts
 from reports.bootstrap import Estimate
 from reports.compare import compare
 from reports.comparison import Style, tables_of
+from reports.formats.spreadsheets import as_csv
 from reports.measures import Measure
 from reports.published import quoted
 from reports.report import write_report
 from reports.rows import rows_of
-from reports.spreadsheets import as_csv
 from reports.tables import FORMATS, write_tables
 from tests.results import ODD, REVIEWED, STORED, counted, result, showcase
 

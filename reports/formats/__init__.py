@@ -1,0 +1,1 @@
+"""Renders a table as CSV, LaTeX, Markdown or plain text."""
