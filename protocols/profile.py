@@ -9,10 +9,10 @@ from protocols.arguments import MANY, add_options, new_parser, perform, several
 from protocols.options import REPEATS, Options
 from registry import UserError
 from registry.profiles import Profile
-from reports.costs import component_table, cost_tables
 from reports.formats.terminal import as_text
 from reports.output import check_writable
 from reports.tables import write_tables
+from reports.tabular.costs import component_table, cost_tables
 
 OPTIONS = ("recipe", "backbone", "settings", "precision", "device", "batch_size", "out")
 

@@ -11,10 +11,10 @@ from protocols.options import Options
 from registry import BENCHMARKS, METHODS, UserError
 from registry.results import ProtocolFacts, Result
 from registry.studies import COST_COLUMNS, Layout, study_name
-from reports.comparison import Style, table_key, table_name, tables_of
 from reports.formats.terminal import as_text, intervals_text
 from reports.output import PAGE, check_writable
 from reports.tables import write_tables
+from reports.tabular.comparison import Style, table_key, table_name, tables_of
 
 
 def run(

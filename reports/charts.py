@@ -9,10 +9,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from registry.profiles import Profile
-from reports.costs import latest_profiles
-from reports.measures import Measure
-from reports.rows import Row, row_name
-from reports.table import Table
+from reports.tabular.costs import latest_profiles
+from reports.tabular.measures import Measure
+from reports.tabular.rows import Row, row_name
+from reports.tabular.table import Table
 
 MOST_ROWS = 10
 CLASSES_IN_A_PANEL = 30

@@ -10,15 +10,15 @@ from registry import UserError
 from registry.command import exit_status
 from registry.errors import unknown
 from registry.storage import digest, slug
-from reports.bootstrap import Estimate
-from reports.comparison import INTERVALS, by_table, describe_data, table_key
 from reports.folder import read_folder
 from reports.formats.terminal import as_text
-from reports.measures import Measure
 from reports.output import locked_output
-from reports.rows import Row, row_name, rows_of
-from reports.table import Column, Line, Table
 from reports.tables import Report, table_files
+from reports.tabular.bootstrap import Estimate
+from reports.tabular.comparison import INTERVALS, by_table, describe_data, table_key
+from reports.tabular.measures import Measure
+from reports.tabular.rows import Row, row_name, rows_of
+from reports.tabular.table import Column, Line, Table
 
 HEADERS = ("A", "B", "K", "Fold", "Verdict")
 COLUMNS = [Column("", "mIoU of A", 0), Column("", "mIoU of B", 0), Column("", "A − B", 0, "+.2f")]

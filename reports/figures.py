@@ -15,11 +15,11 @@ from registry.examples import Examples, examples_path
 from registry.results import Result
 from registry.storage import slug
 from reports import charts, pictures
-from reports.comparison import by_table, describe_data
 from reports.output import locked_output
-from reports.rows import Row, row_name, rows_of
-from reports.studies import studies_of
 from reports.tables import Report
+from reports.tabular.comparison import by_table, describe_data
+from reports.tabular.rows import Row, row_name, rows_of
+from reports.tabular.studies import studies_of
 
 # Names stay text: "$" starts no formula. TrueType fonts keep publishers' PDF checks happy.
 STYLE = {"text.parse_math": False, "pdf.fonttype": 42, "font.size": 9, "legend.frameon": False, "savefig.dpi": 150}

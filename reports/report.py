@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from registry.command import exit_status
 from registry.examples import extreme_places
-from reports.comparison import by_table
 from reports.formats.markdown import SIGNS
 from reports.output import PAGE, check_writable, locked_output
-from reports.rows import Row, rows_of, spell
 from reports.tables import Report, folder_parser, write_tables
+from reports.tabular.comparison import by_table
+from reports.tabular.rows import Row, rows_of, spell
 
 if TYPE_CHECKING:
     from reports.figures import Drawn

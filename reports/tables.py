@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 from registry import UserError
 from registry.command import exit_status
-from reports.comparison import Style, tables_of
-from reports.costs import cost_tables
 from reports.folder import Folder, read_folder
 from reports.formats.latex import as_latex
 from reports.formats.markdown import as_markdown
 from reports.formats.spreadsheets import as_csv, classes_csv, components_csv, results_csv
 from reports.formats.terminal import as_text
 from reports.output import locked_output
-from reports.studies import studies_of, study_table
-from reports.table import Table
+from reports.tabular.comparison import Style, tables_of
+from reports.tabular.costs import cost_tables
+from reports.tabular.studies import studies_of, study_table
+from reports.tabular.table import Table
 
 FORMATS = {"csv": as_csv, "tex": as_latex, "md": as_markdown}
 

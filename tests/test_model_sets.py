@@ -9,7 +9,7 @@ import pytest
 
 from protocols.export import export
 from protocols.score import score
-from reports.comparison import tables_of
+from reports.tabular.comparison import tables_of
 from tests.layouts import save
 from tests.results import result
 from tests.tools import read_csv

@@ -16,15 +16,15 @@ from registry.metrics import Counts, score
 from registry.profiles import Profile
 from registry.studies import Layout, StudyRow, StudyRun
 from reports import charts
-from reports.bootstrap import Estimate
 from reports.compare import compare
-from reports.comparison import Style, tables_of
 from reports.formats.spreadsheets import as_csv
-from reports.measures import Measure
 from reports.published import quoted
 from reports.report import write_report
-from reports.rows import rows_of
 from reports.tables import FORMATS, write_tables
+from reports.tabular.bootstrap import Estimate
+from reports.tabular.comparison import Style, tables_of
+from reports.tabular.measures import Measure
+from reports.tabular.rows import rows_of
 from tests.results import ODD, REVIEWED, STORED, counted, result, showcase
 
 DEIT = {"settings": {"backbone": "deit_base_distilled_patch16_384.fb_in1k"}}

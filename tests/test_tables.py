@@ -6,12 +6,12 @@ import json
 
 import pytest
 
-from reports.comparison import tables_of
 from reports.formats.latex import as_latex
 from reports.formats.markdown import as_markdown
 from reports.formats.spreadsheets import as_csv, results_csv
 from reports.formats.terminal import as_text
 from reports.tables import main
+from reports.tabular.comparison import tables_of
 from tests.results import REVIEWED, result, showcase
 
 

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from itertools import accumulate, groupby
 
-from reports.table import Cell, Line, Table
+from reports.tabular.table import Cell, Line, Table
 
 GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau phi chi psi omega"
 ESCAPES = str.maketrans(

@@ -2,7 +2,7 @@
 
 import re
 
-from reports.table import Cell, Table
+from reports.tabular.table import Cell, Table
 
 SIGNS = {"yes": "✓", "no": "✗"}
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from registry.profiles import Profile
 from registry.results import Result
-from reports.comparison import by_table
 from reports.history import NO_HISTORY, History
-from reports.rows import rows_of, spell
-from reports.table import Table
+from reports.tabular.comparison import by_table
+from reports.tabular.rows import rows_of, spell
+from reports.tabular.table import Table
 
 KEY = ("method", "protocol", "fold", "seed", "train_seed")
 

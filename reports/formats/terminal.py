@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from registry.results import Result
-from reports.table import Table
+from reports.tabular.table import Table
 
 DETAILED = 20
 """The most results whose intervals are listed; `results.csv` has them all."""

@@ -9,7 +9,7 @@ from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
-from reports.measures import Measure
+from reports.tabular.measures import Measure
 
 SOURCE = "the AgMTR paper (Bi et al., IJCV)"
 TABLE_OF = {"isaid": 1, "pascal": 2, "coco": 3, "pascal2fss1000": 13, "pascal2xray": 13, "pascal2deepglobe": 13}

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 
 from registry.profiles import Profile
 from registry.storage import digest
-from reports.bootstrap import Estimate
 from reports.output import unique_names
-from reports.rows import backbone_name, shown_changes
-from reports.table import Column, Line, Table
+from reports.tabular.bootstrap import Estimate
+from reports.tabular.rows import backbone_name, shown_changes
+from reports.tabular.table import Column, Line, Table
 
 COSTS: dict[str, tuple[Column, Callable[[Profile], float]]] = {
     "total": (Column("", "Params (M)", -1), lambda profile: profile.total.parameters / 1e6),

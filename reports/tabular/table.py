@@ -7,7 +7,7 @@ from itertools import groupby
 from string import ascii_lowercase
 from typing import NamedTuple
 
-from reports.bootstrap import Estimate
+from reports.tabular.bootstrap import Estimate
 
 
 class Column(NamedTuple):

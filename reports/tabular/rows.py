@@ -8,9 +8,9 @@ from typing import Any
 
 from registry.results import Result
 from registry.storage import digest
-from reports.bootstrap import Estimate, mean_of
 from reports.history import NO_HISTORY, History, model_sets
-from reports.measures import Measure
+from reports.tabular.bootstrap import Estimate, mean_of
+from reports.tabular.measures import Measure
 
 BACKBONES = {
     "vit_small_patch16_224.augreg_in21k_ft_in1k": "ViT-S/16",

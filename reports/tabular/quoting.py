@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from registry.results import Result
-from reports.bootstrap import Estimate
-from reports.measures import Measure, Source, figures
 from reports.published import SOURCE, quoted
-from reports.table import Line
+from reports.tabular.bootstrap import Estimate
+from reports.tabular.measures import Measure, Source, figures
+from reports.tabular.table import Line
 
 NOT_PUBLISHED = "No published figure belongs in these columns."
 OTHER_DATA = " Our rows were measured on other data or under other rules, so no difference is taken."

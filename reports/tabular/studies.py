@@ -8,16 +8,16 @@ from typing import NamedTuple
 from registry.profiles import Profile
 from registry.results import ProtocolFacts, Result
 from registry.studies import Layout, StudyRun, study_name
-from reports.bootstrap import Estimate
-from reports.comparison import INTERVALS, Style, describe_data
-from reports.costs import COSTS
 from reports.folder import Folder
 from reports.history import History
-from reports.measures import Measure, figures
 from reports.output import unique_names
-from reports.quoting import NOT_PUBLISHED, quoted_lines
-from reports.rows import Row, rows_of, spell
-from reports.table import Column, Line, Table
+from reports.tabular.bootstrap import Estimate
+from reports.tabular.comparison import INTERVALS, Style, describe_data
+from reports.tabular.costs import COSTS
+from reports.tabular.measures import Measure, figures
+from reports.tabular.quoting import NOT_PUBLISHED, quoted_lines
+from reports.tabular.rows import Row, rows_of, spell
+from reports.tabular.table import Column, Line, Table
 
 POOLED = {
     "mean": ("miou", Column("", "mIoU")),

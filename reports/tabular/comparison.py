@@ -8,12 +8,12 @@ from typing import NamedTuple
 from registry.results import ProtocolFacts, Result
 from registry.storage import digest, slug
 from reports.history import NO_HISTORY, History
-from reports.measures import Measure, figures
 from reports.output import unique_names
 from reports.published import TABLE_OF
-from reports.quoting import NOT_PUBLISHED, quoted_lines
-from reports.rows import Row, creation_order, rows_of, spell
-from reports.table import Column, Line, Table
+from reports.tabular.measures import Measure, figures
+from reports.tabular.quoting import NOT_PUBLISHED, quoted_lines
+from reports.tabular.rows import Row, creation_order, rows_of, spell
+from reports.tabular.table import Column, Line, Table
 
 INTERVALS = "Brackets hold 95 % bootstrap intervals over query images, which hold for these checkpoints only."
 

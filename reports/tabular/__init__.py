@@ -1,0 +1,1 @@
+"""Arranges results and profiles into tables, whatever their format."""
