@@ -104,7 +104,7 @@ def tabulate(results: Sequence[Result], options: Options, *, studies: Sequence[s
         write_page(report)
         files.append(f"Report: {out / 'report.html'}")
     elif studies:
-        from reports.figures import write_figures
+        from reports.figures.drawing import write_figures
 
         files += [f"Figure: {each.file} and .pdf" for each in write_figures(report, curves_of=studies)]
     report.warn_of_faults()

@@ -17,7 +17,7 @@ from reports.tabular.comparison import by_table
 from reports.tabular.rows import Row, rows_of, spell
 
 if TYPE_CHECKING:
-    from reports.figures import Drawn
+    from reports.figures.drawing import Drawn
 
 
 def write_report(folder: str | Path, *, intervals: bool = False, published: bool = False) -> Report:
@@ -30,7 +30,7 @@ def write_page(report: Report) -> Report:
     """Writes the figures and the page for tables that are already made."""
     import jinja2
 
-    from reports.figures import write_figures
+    from reports.figures.drawing import write_figures
 
     drawn = write_figures(report)
     pictures = {each.identity: _inline(each.file) for each in drawn if each.identity}

@@ -15,8 +15,8 @@ from registry.examples import Examples, unpack
 from registry.metrics import Counts, score
 from registry.profiles import Profile
 from registry.studies import Layout, StudyRow, StudyRun
-from reports import charts
 from reports.compare import compare
+from reports.figures import charts
 from reports.formats.spreadsheets import as_csv
 from reports.published import quoted
 from reports.report import write_report

@@ -14,7 +14,7 @@ from registry import UserError
 from registry.examples import Examples, examples_path
 from registry.results import Result
 from registry.storage import slug
-from reports import charts, pictures
+from reports.figures import charts, pictures
 from reports.output import locked_output
 from reports.tables import Report
 from reports.tabular.comparison import by_table, describe_data

@@ -1,0 +1,1 @@
+"""Draws charts of scores and pictures of episodes, with Matplotlib."""
