@@ -38,12 +38,13 @@ def save_result(
 ) -> None:
     """Scores the counts, and writes them into the output folder."""
     episodes.save(out / "episodes" / episodes.file_name)
+    facts = fold.facts(episodes)
     Result(
         identity=identity,
         model=model,
-        protocol=fold.facts(episodes),
+        protocol=facts,
         provenance=made,
-        scores=score(counts),
+        scores=score(counts, facts.data_hash),
         similarity=similarity,
         counts=tuple(counts),
     ).save(result_path(out, model.method, fold, episodes, identity))

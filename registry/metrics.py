@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from registry.records import Record
+from registry.storage import digest
 
 RESAMPLES = 2000
 
@@ -41,7 +43,7 @@ class Scores(Record):
         fb_iou: The mean of the target's and the background's IoU, each pooled over all episodes.
         class_iou: For each class that drew an episode, its intersections over its unions, pooled before dividing.
         class_episodes: How many episodes each of those classes drew.
-        interval: The 95 % percentile bootstrap interval of `miou`, resampling query images.
+        interval: The 95 % percentile bootstrap interval of `miou`. Up to 0.2.1, its resamples were multinomial.
     """
 
     miou: float
@@ -51,9 +53,9 @@ class Scores(Record):
     interval: tuple[float, float]
 
 
-def score(counts: Sequence[Counts]) -> Scores:
-    """The scores of one or more episodes. Their order does not matter."""
-    _, classes, pooled = pool(counts)
+def score(counts: Sequence[Counts], data_hash: str = "") -> Scores:
+    """Returns the scores of one or more episodes, in any order. `data_hash` seeds the interval's resamples."""
+    _, classes, pooled = _pool(counts)
     class_iou, drawn = _ratio(*pooled.sum(axis=1)), Counter(row.class_id for row in counts)
     hits, extra, missed, rejected = np.array([row[2:] for row in counts], dtype=np.int64).sum(axis=0)
     both = np.array([hits, rejected])
@@ -62,17 +64,35 @@ def score(counts: Sequence[Counts]) -> Scores:
         fb_iou=float(_ratio(both, both + extra + missed).mean()),
         class_iou=dict(zip(classes, class_iou.tolist(), strict=True)),
         class_episodes={label: drawn[label] for label in classes},
-        interval=_interval(pooled),
+        interval=bootstrap_interval(bootstrap_miou(counts, data_hash)),
     )
 
 
-def pool(counts: Sequence[Counts]) -> tuple[list[str], list[int], np.ndarray]:
-    """The queries and the classes, in order, and their `(2, queries, classes)` intersections and unions.
+def bootstrap_miou(counts: Sequence[Counts], data_hash: str) -> np.ndarray:
+    """Returns the mIoU in each of `RESAMPLES` Poisson resamples of the query images.
 
-    Episodes that share a query are not independent, so the image is the unit that is resampled.
+    The image is the unit, as episodes that share a query are not independent. Its weights are seeded by the data's hash
+    and its name, so all results on that data meet the same resamples, and their differences are paired.
     """
+    queries, _, pooled = _pool(counts)
+    weights, means = np.stack([_poisson_weights(data_hash, query) for query in queries], axis=1), []
+    weights[~weights.any(axis=1)] = 1  # a resample without any image has no score
+    for chunk in np.array_split(weights, RESAMPLES // 100):
+        intersection, union = chunk.astype(float) @ pooled
+        means.append(_ratio(intersection, union).sum(axis=1) / np.maximum((union > 0).sum(axis=1), 1))
+    return np.concatenate(means)
+
+
+def bootstrap_interval(resamples: np.ndarray) -> tuple[float, float]:
+    """Returns the bounds of the central 95 % of the resamples."""
+    low, high = np.percentile(resamples, [2.5, 97.5])
+    return float(low), float(high)
+
+
+def _pool(counts: Sequence[Counts]) -> tuple[list[str], list[int], np.ndarray]:
+    """Returns the sorted queries and classes, and their `(2, queries, classes)` intersections and unions."""
     labels, names, *numbers = zip(*counts, strict=True)
-    (classes, class_of), (queries, query_of) = (np.unique(each, return_inverse=True) for each in (labels, names))
+    (classes, class_of), (queries, query_of) = (np.unique(keys, return_inverse=True) for keys in (labels, names))
     hits, extra, missed, _ = np.array(numbers, dtype=np.int64)
     pooled = np.zeros((2, len(queries), len(classes)))
     np.add.at(pooled[0], (query_of, class_of), hits)
@@ -80,21 +100,11 @@ def pool(counts: Sequence[Counts]) -> tuple[list[str], list[int], np.ndarray]:
     return queries.tolist(), classes.tolist(), pooled
 
 
-def resampled_miou(draws: np.ndarray, pooled: np.ndarray) -> np.ndarray:
-    """The mIoU of each resample, from how often its row of `draws` takes each query."""
-    intersection, union = draws.astype(float) @ pooled
-    return _ratio(intersection, union).sum(axis=1) / np.maximum((union > 0).sum(axis=1), 1)
-
-
 def _ratio(intersection: np.ndarray, union: np.ndarray) -> np.ndarray:
     return 100 * intersection / np.maximum(union, 1)
 
 
-def _interval(pooled: np.ndarray) -> tuple[float, float]:
-    random, queries = np.random.RandomState(0), pooled.shape[1]  # this generator's stream is frozen across versions
-    means = []
-    for _ in range(RESAMPLES // 100):
-        draws = np.stack([np.bincount(row, minlength=queries) for row in random.randint(queries, size=(100, queries))])
-        means.append(resampled_miou(draws, pooled))
-    low, high = np.percentile(means, [2.5, 97.5])
-    return float(low), float(high)
+@lru_cache(maxsize=2**16)
+def _poisson_weights(data_hash: str, query: str) -> np.ndarray:
+    seed = int(digest([data_hash, query])[:8], 16)
+    return np.random.RandomState(seed).poisson(size=RESAMPLES).astype(np.uint8)  # a stream that NumPy keeps frozen

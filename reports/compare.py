@@ -14,8 +14,8 @@ from reports.folder import read_folder
 from reports.formats.terminal import as_text
 from reports.output import locked_output
 from reports.tables import Report, table_files
-from reports.tabular.bootstrap import Estimate
 from reports.tabular.comparison import INTERVALS, by_table, describe_data, table_key
+from reports.tabular.estimates import Estimate
 from reports.tabular.measures import Measure
 from reports.tabular.rows import Row, row_name, rows_of
 from reports.tabular.table import Column, Line, Table

@@ -38,7 +38,9 @@ def counted(counts, fold, **model):
     """A result with those counts, on the episodes that all results of its fold share."""
     made = result(0, fold, protocol={"episodes_hash": str(fold)}, **model)
     identity = f"{made.model.method}-fold{fold}-{made.model.train_seed}"
-    return made.model_copy(update={"identity": identity, "counts": tuple(counts), "scores": score(counts)})
+    return made.model_copy(
+        update={"identity": identity, "counts": tuple(counts), "scores": score(counts, made.protocol.data_hash)}
+    )
 
 
 def showcase():

@@ -4,7 +4,8 @@ import torch
 
 from protocols.evaluate import count
 from registry.frame import Frame
-from registry.metrics import Counts, score
+from registry.metrics import Counts, bootstrap_interval, score
+from reports.tabular.estimates import Estimate
 
 
 def test_counts_are_pooled_for_each_class_before_dividing():
@@ -52,3 +53,12 @@ def test_the_interval_matches_the_normal_approximation_and_ignores_order():
 def test_repeating_a_query_does_not_narrow_the_interval():
     counts = draw(np.random.RandomState(1), 90)
     assert score(counts * 10).interval == pytest.approx(score(counts).interval)
+
+
+def test_a_resample_that_draws_no_image_does_not_count_as_zero():
+    assert score([Counts(1, "a", 30, 70, 0, 0)]).interval == (30, 30)
+
+
+def test_a_stored_interval_is_the_one_that_tables_compute(bench):
+    (result,) = bench.run("proto")
+    assert bootstrap_interval(Estimate.of_miou(result).resamples) == result.scores.interval

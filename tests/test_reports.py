@@ -21,8 +21,8 @@ from reports.formats.spreadsheets import as_csv
 from reports.published import quoted
 from reports.report import write_report
 from reports.tables import FORMATS, write_tables
-from reports.tabular.bootstrap import Estimate
 from reports.tabular.comparison import Style, tables_of
+from reports.tabular.estimates import Estimate
 from reports.tabular.measures import Measure
 from reports.tabular.rows import rows_of
 from tests.results import ODD, REVIEWED, STORED, counted, result, showcase
@@ -95,7 +95,7 @@ def test_the_intervals_cover_the_truth_in_simulation():
             Estimate.of_miou(template.model_copy(update={"counts": rows, "protocol": facts}))
             for rows in (first, second)
         )
-        pairs = [(score(first).interval, truths[0]), ((a - b).interval, truths[0] - truths[1])]
+        pairs = [(score(first, facts.data_hash).interval, truths[0]), ((a - b).interval, truths[0] - truths[1])]
         covered.append([low <= truth <= high for (low, high), truth in pairs])
     assert all(0.92 <= share <= 0.97 for share in np.mean(covered, axis=0))
 

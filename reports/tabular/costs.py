@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from registry.profiles import Profile
 from registry.storage import digest
 from reports.output import unique_names
-from reports.tabular.bootstrap import Estimate
+from reports.tabular.estimates import Estimate
 from reports.tabular.rows import backbone_name, shown_changes
 from reports.tabular.table import Column, Line, Table
 

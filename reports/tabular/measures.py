@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from reports.tabular.bootstrap import Estimate, mean_of
+from reports.tabular.estimates import Estimate, mean_of
 
 
 class Measure(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from registry.results import Result
 from reports.published import SOURCE, quoted
-from reports.tabular.bootstrap import Estimate
+from reports.tabular.estimates import Estimate
 from reports.tabular.measures import Measure, Source, figures
 from reports.tabular.table import Line
 

@@ -9,7 +9,7 @@ from typing import Any
 from registry.results import Result
 from registry.storage import digest
 from reports.history import NO_HISTORY, History, model_sets
-from reports.tabular.bootstrap import Estimate, mean_of
+from reports.tabular.estimates import Estimate, mean_of
 from reports.tabular.measures import Measure
 
 BACKBONES = {

@@ -11,9 +11,9 @@ from registry.studies import Layout, StudyRun, study_name
 from reports.folder import Folder
 from reports.history import History
 from reports.output import unique_names
-from reports.tabular.bootstrap import Estimate
 from reports.tabular.comparison import INTERVALS, Style, describe_data
 from reports.tabular.costs import COSTS
+from reports.tabular.estimates import Estimate
 from reports.tabular.measures import Measure, figures
 from reports.tabular.quoting import NOT_PUBLISHED, quoted_lines
 from reports.tabular.rows import Row, rows_of, spell

@@ -7,7 +7,7 @@ from itertools import groupby
 from string import ascii_lowercase
 from typing import NamedTuple
 
-from reports.tabular.bootstrap import Estimate
+from reports.tabular.estimates import Estimate
 
 
 class Column(NamedTuple):
