@@ -1,6 +1,6 @@
 """The study file: which results fill the rows of a study's table."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -20,7 +20,7 @@ class Layout(Record):
         columns: What is shown for each benchmark and K.
         grouped: Whether rows that share their first cell form a group.
         curve: Whether to draw the scores over the number in each row's last cell.
-        quotes: The number of the table in the AgMTR paper that it reproduces.
+        quotes: The published table that it reproduces, as `<paper>:<number>`. A number alone is one of `agmtr`.
     """
 
     title: str = ""
@@ -28,7 +28,12 @@ class Layout(Record):
     columns: tuple[ColumnKind, ...] = Field(("folds", "mean", "fb_iou"), min_length=1)
     grouped: bool = False
     curve: bool = False
-    quotes: int | None = None
+    quotes: int | Annotated[str, Field(pattern=r"^.+:\d+$")] | None = None
+
+    @property
+    def quoted_table(self) -> str:
+        """`quotes` as `<paper>:<number>`, or nothing."""
+        return f"agmtr:{self.quotes}" if isinstance(self.quotes, int) else self.quotes or ""
 
 
 class StudyRow(Record):

@@ -6,7 +6,7 @@ import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from registry.command import exit_status
 from registry.examples import extreme_places
@@ -15,9 +15,6 @@ from reports.output import PAGE, check_writable, locked_output
 from reports.tables import Report, folder_parser, write_tables
 from reports.tabular.comparison import by_table
 from reports.tabular.rows import Row, rows_of, spell
-
-if TYPE_CHECKING:
-    from reports.figures.drawing import Drawn
 
 
 def write_report(folder: str | Path, *, intervals: bool = False, published: bool = False) -> Report:
@@ -43,7 +40,11 @@ def write_page(report: Report) -> Report:
     page = environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8")).render(
         name=report.folder.path.resolve().name,
         tables=report.tables,
-        figures=[(each.caption, _inline(each.file)) for each in sorted(drawn, key=_is_long) if not each.identity],
+        figures=[
+            (each.caption, _inline(each.file))
+            for each in sorted(drawn, key=lambda each: each.last)
+            if not each.identity
+        ],
         models=models,
         faults=report.faults,
         signs=SIGNS,
@@ -52,10 +53,6 @@ def write_page(report: Report) -> Report:
     with locked_output(report.folder.path) as output:
         output.write({PAGE: page})
     return report
-
-
-def _is_long(figure: "Drawn") -> bool:
-    return figure.file.stem.endswith("-agents")
 
 
 def _model(table: str, row: Row, pictures: dict[str, str]) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def write_tables(folder: str | Path, *, intervals: bool = False, published: bool
     Args:
         folder: A run's output folder.
         intervals: Whether each mIoU comes with its 95 % interval, and with the spread of its training seeds.
-        published: Whether the AgMTR paper's figures are quoted under ours.
+        published: Whether the papers' scores are quoted under ours.
     """
     path, style = Path(folder), Style(intervals, published)
     if not any((path / name).is_dir() for name in ("results", "profiles")):

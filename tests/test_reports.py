@@ -18,9 +18,9 @@ from registry.studies import Layout, StudyRow, StudyRun
 from reports.compare import compare
 from reports.figures import charts
 from reports.formats.spreadsheets import as_csv
-from reports.published import quoted
 from reports.report import write_report
 from reports.tables import FORMATS, write_tables
+from reports.tabular import comparison, published, studies
 from reports.tabular.comparison import Style, tables_of
 from reports.tabular.estimates import Estimate
 from reports.tabular.measures import Measure
@@ -33,6 +33,35 @@ DEIT = {"settings": {"backbone": "deit_base_distilled_patch16_384.fb_in1k"}}
 def test_the_best_and_the_second_are_ranked_as_they_are_shown():
     (table,) = tables_of([result(miou, changes={"agents": n}) for n, miou in enumerate((40, 50, 50, 45))])
     assert [table.cells(line)[0].rank for line in table.lines] == [0, 1, 1, 2]
+
+
+def quoted(number):
+    rows = published.published_tables()[f"agmtr:{number}"].rows
+    return {labels: {measure: each.value for measure, each in row.items()} for labels, row in rows.items()}
+
+
+def test_another_papers_file_is_quoted_in_comparisons_and_studies(folder, monkeypatch, capsys):
+    papers = shutil.copytree(published.FOLDER, folder / "papers")
+    monkeypatch.setattr(published, "FOLDER", papers)
+    monkeypatch.setattr(published, "published_tables", published.published_tables.__wrapped__)
+    for module in (comparison, studies):
+        monkeypatch.setattr(module, "published_tables", published.published_tables)
+    lines = [
+        published.COLUMNS,
+        "2,VGG-16|New,isaid,1,miou,20,10 20 30,yes,Lee & Ng",
+        "3,(b)|yes,isaid,1,miou,7,,no,Lee",
+    ]
+    (papers / "new.csv").write_text("\n".join(lines))
+    study = folder / "studies/gat.json"
+    study.write_text(study.read_text().replace('"quotes":9', '"quotes":"new:3"'))
+    main, gat, _ = write_tables(folder, published=True).tables
+    (line,) = (line for line in main.lines if line.block == "Quoted from Table 2 of Lee & Ng, not measured here.")
+    assert [cell.text for cell in main.cells(line)[:4]] == ["10.00", "20.00", "30.00", "20.00"]
+    assert any("Table 1 of the AgMTR paper" in line.block for line in main.lines)
+    assert (gat.lines[2].block[:27], gat.lines[2].figures[0].value) == ("Quoted from Table 3 of Lee,", 7)
+    (papers / "new.csv").write_text("\n".join([*lines, "4,x,isaid,1,miou,high"]))
+    assert cli.main(["tables", str(folder), "--published"]) == 1
+    assert "new.csv, line 4, cannot be read" in capsys.readouterr().err
 
 
 def test_published_figures_are_as_printed():

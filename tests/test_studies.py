@@ -12,8 +12,8 @@ from protocols.studies import FILES
 from protocols.studies.definition import read_study
 from registry import METHODS, UserError
 from registry.method import Prediction
-from reports.published import quoted
 from reports.tables import write_tables
+from reports.tabular.published import published_tables
 from tests.layouts import lines
 from tests.tools import read_csv
 
@@ -54,7 +54,7 @@ def test_every_study_runs_on_the_demo(name, out, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", [name for name in FILES if read_study(name)[1].quotes])
 def test_a_studys_rows_are_rows_of_the_papers_table(name):
     study = read_study(name)[1]
-    assert {variant.cells for variant in study.variants(None)} <= quoted(study.quotes).keys()
+    assert {variant.cells for variant in study.variants(None)} <= published_tables()[study.quoted_table].rows.keys()
 
 
 OWN = """

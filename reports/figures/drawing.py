@@ -32,6 +32,7 @@ class Drawn(NamedTuple):
     file: Path
     caption: str
     identity: str = ""
+    last: bool = False
 
 
 class Draft(NamedTuple):
@@ -41,6 +42,7 @@ class Draft(NamedTuple):
     caption: str
     figure: Figure | None
     identity: str = ""
+    last: bool = False
 
 
 def write_figures(report: Report, *, curves_of: Sequence[str] | None = None) -> list[Drawn]:
@@ -52,12 +54,12 @@ def write_figures(report: Report, *, curves_of: Sequence[str] | None = None) -> 
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing|constrained_layout")
         for drafts in [_curves(report, curves_of)] + [_comparisons(report)] * (curves_of is None):
-            for name, caption, figure, identity in drafts:
+            for name, caption, figure, identity, last in drafts:
                 if figure is not None:
                     for kind, metadata in (("pdf", {"CreationDate": None}), ("png", {})):
                         figure.savefig(buffer := io.BytesIO(), format=kind, metadata=metadata)
                         files[f"figures/{name}.{kind}"] = buffer.getvalue()
-                    drawn.append(Drawn(report.folder.path / "figures" / f"{name}.png", caption, identity))
+                    drawn.append(Drawn(report.folder.path / "figures" / f"{name}.png", caption, identity, last))
     with locked_output(report.folder.path) as output:
         output.write(files)
     return drawn
@@ -102,7 +104,9 @@ def _episodes(report: Report, rows: Sequence[Row], shots: int, name: str, where:
                 f"{name}-fold{facts.fold}-{slug(result.model.method)}-{result.identity[:6]}",
                 f"{label} {where}, fold {facts.fold}",
             )
-            yield Draft(f"{own}-agents", f"Activation maps of {about}.", pictures.activation_grid(result, examples))
+            yield Draft(
+                f"{own}-agents", f"Activation maps of {about}.", pictures.activation_grid(result, examples), last=True
+            )
             extremes = pictures.extremes_grid(result, examples)
             yield Draft(f"{own}-extremes", f"The best and worst episodes of {about}.", extremes, result.identity)
     for key, methods in grids.items():

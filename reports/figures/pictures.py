@@ -24,12 +24,12 @@ def qualitative_grid(result: Result, methods: Mapping[str, Examples]) -> Figure:
 
 
 def activation_grid(result: Result, examples: Examples) -> Figure | None:
-    """The same episodes, with each of the method's maps over the query. AgMTR's last is its background agent."""
+    """The same episodes, with each of the method's maps over the query."""
     places = shared_places(result.counts)
     chosen = [examples.episodes[place] for place in places]
     if not (count := len(chosen[0].activations)):
         return None
-    maps = {f"Agent {number + 1}": [_heat(each, number) for each in chosen] for number in range(count)}
+    maps = {f"Map {number + 1}": [_heat(each, number) for each in chosen] for number in range(count)}
     return _grid(_inputs(chosen) | maps, [_class_name(result, place) for place in places])
 
 

@@ -1,4 +1,4 @@
-"""The main comparison, in the shape of Table 1 of the AgMTR paper."""
+"""A benchmark's main table: a row for each model, and columns for each K and fold."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -9,9 +9,8 @@ from registry.results import ProtocolFacts, Result
 from registry.storage import digest, slug
 from reports.history import NO_HISTORY, History
 from reports.output import unique_names
-from reports.published import TABLE_OF
-from reports.tabular.measures import Measure, figures
-from reports.tabular.quoting import NOT_PUBLISHED, quoted_lines
+from reports.tabular.measures import Measure, fill_rows
+from reports.tabular.published import published_tables, quoted_lines
 from reports.tabular.rows import Row, creation_order, rows_of, spell
 from reports.tabular.table import Column, Line, Table
 
@@ -23,6 +22,13 @@ class Style(NamedTuple):
 
     intervals: bool = False
     published: bool = False
+
+    def caption(self, lines: Sequence[Line]) -> list[str]:
+        """Returns the sentences that this style adds to the caption of a table with those lines."""
+        sentences = [INTERVALS] if self.intervals else []
+        if self.published and not lines[-1].block:
+            return ["No published figure belongs in these columns.", *sentences]
+        return sentences
 
 
 PLAIN = Style()
@@ -83,13 +89,13 @@ def _table(name: str, results: Sequence[Result], style: Style, history: History)
     sources = [partial(Row.figure, row, intervals=style.intervals) for row in rows]
     lines = [
         Line((row.backbone, row.label), found, row.notes() + row.averaged() + [sample] * (not shared))
-        for row, sample, found in zip(rows, samples, figures(sources, list(columns), []), strict=True)
+        for row, sample, found in zip(rows, samples, fill_rows(sources, list(columns), []), strict=True)
     ]
-    if style.published and facts.benchmark in TABLE_OF and not facts.definition:
-        lines += quoted_lines(TABLE_OF[facts.benchmark], lines, list(columns), results)
+    papers = published_tables().values() if style.published and not facts.definition else ()
+    mains = [table for table in papers if facts.benchmark in table.main_for]
+    lines += [line for table in mains for line in quoted_lines(table, lines, list(columns), results)]
     caption = [f"mIoU and FB-IoU (%) on {describe_data(facts)}.", *samples[:shared]]
     caption += [f"Changed rules: {', '.join(spell(facts.changes))}."] if facts.changes else []
-    caption += [NOT_PUBLISHED] if style.published and not lines[-1].block else []
-    caption += [INTERVALS] if style.intervals else []
+    caption += style.caption(lines)
     headers = ("Backbone", "Method")
     return Table(name, " ".join(caption), table_key(facts), headers, list(columns.values()), lines, grouped=True)

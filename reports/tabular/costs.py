@@ -66,10 +66,10 @@ def cost_tables(profiles: Iterable[Profile]) -> list[Table]:
             )
             for each in group
         ]
-        caption = (
-            f"The cost of one uncached episode on {device}, in {precision}. Times include SLIC. Cached FPS is the rate "
-            "in batches once every image is encoded."
-        )
+        caption = f"The cost of one uncached episode on {device}, in {precision}."
+        if any(round(profile.inspect_ms, 1) for profile in group):
+            caption += " Times include SLIC."
+        caption += " Cached FPS is the rate in batches once every image is encoded."
         columns, headers = [column for column, _ in COSTS.values()], ("Backbone", "Method", "Input", "K")
         tables.append(
             Table(names[key], caption, key, headers, columns, sorted(lines, key=lambda line: line.labels), True)

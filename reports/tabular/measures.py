@@ -27,7 +27,7 @@ Source = Callable[[Measure], Estimate | None]
 """A row, ours or quoted, as the figures that it has."""
 
 
-def figures(
+def fill_rows(
     sources: Sequence[Source], measures: Sequence[Measure], references: Sequence[int]
 ) -> list[list[Estimate | None]]:
     """Each row's figures, the derived ones included. A row's gain is over the row whose place `references` gives."""

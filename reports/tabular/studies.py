@@ -11,11 +11,11 @@ from registry.studies import Layout, StudyRun, study_name
 from reports.folder import Folder
 from reports.history import History
 from reports.output import unique_names
-from reports.tabular.comparison import INTERVALS, Style, describe_data
+from reports.tabular.comparison import Style, describe_data
 from reports.tabular.costs import COSTS
 from reports.tabular.estimates import Estimate
-from reports.tabular.measures import Measure, figures
-from reports.tabular.quoting import NOT_PUBLISHED, quoted_lines
+from reports.tabular.measures import Measure, fill_rows
+from reports.tabular.published import published_tables, quoted_lines
 from reports.tabular.rows import Row, rows_of, spell
 from reports.tabular.table import Column, Line, Table
 
@@ -90,11 +90,11 @@ def study_table(study: Study, style: Style) -> Table:
     lines = [
         Line(entry.cells, found, [note for note in own if note not in shared])
         for entry, own, found in zip(
-            entries, notes, figures(sources, list(columns), list(map(groups.index, groups))), strict=True
+            entries, notes, fill_rows(sources, list(columns), list(map(groups.index, groups))), strict=True
         )
     ]
-    if style.published and layout.quotes:
-        lines += quoted_lines(layout.quotes, lines, list(columns), results)
+    if style.published and (quoted := published_tables().get(layout.quoted_table)):
+        lines += quoted_lines(quoted, lines, list(columns), results)
     data = dict.fromkeys(describe_data(result.protocol) for result in results)
     backbones = {row.backbone for entry in entries for row in entry.rows.values()}
     devices = {f"{each.device}, in {each.precision}" for entry in entries for each in entry.profiles.values()}
@@ -103,7 +103,7 @@ def study_table(study: Study, style: Style) -> Table:
     titles = {result.model.title for result in results}
     caption += [f"Method: {min(titles)}."] * (len(titles) == 1)
     caption += [f"{min(shots)}-shot."] * (len(shots) == 1) + [f"Backbone: {min(backbones)}."] * (len(backbones) == 1)
-    caption += [*shared, *[INTERVALS] * style.intervals, *[NOT_PUBLISHED] * (style.published and not lines[-1].block)]
+    caption += [*shared, *style.caption(lines)]
     caption += [f"FPS: one uncached episode at a time on {' and '.join(sorted(devices))}."] * ("fps" in layout.columns)
     alike = all(result.protocol.changes == results[0].protocol.changes for result in results)
     return Table(
