@@ -52,7 +52,7 @@ def profile(
 
     given.out.mkdir(parents=True, exist_ok=True)
     profiles = [new_profile(model, benchmark, given, repeats) for model, benchmark in models]
-    write_tables(given.out).warn_of_faults()
+    write_tables(given.out).warn_of_errors()
     return profiles
 
 

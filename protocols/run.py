@@ -12,9 +12,10 @@ from registry import BENCHMARKS, METHODS, UserError
 from registry.results import ProtocolFacts, Result
 from registry.studies import COST_COLUMNS, Layout, study_name
 from reports.formats.terminal import as_text, intervals_text
+from reports.frame import table_key
 from reports.output import PAGE, check_writable
 from reports.tables import write_tables
-from reports.tabular.comparison import Style, table_key, table_name, tables_of
+from reports.tabular.comparison import Style, table_name, tables_of
 
 
 def run(
@@ -107,7 +108,7 @@ def tabulate(results: Sequence[Result], options: Options, *, studies: Sequence[s
         from reports.figures.drawing import write_figures
 
         files += [f"Figure: {each.file} and .pdf" for each in write_figures(report, curves_of=studies)]
-    report.warn_of_faults()
+    report.warn_of_errors()
     if show:
         style = Style(options.intervals, options.published)
         tables = written if studies else tables_of(results, style, report.folder.history)

@@ -1,1 +1,25 @@
-"""Result files to tables. Nothing here imports torch or runs a model."""
+"""Turns result files into tables and figures. Nothing here imports torch or runs a model."""
+
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+def results_frame(folder: str | Path) -> "DataFrame":
+    """Returns a row for each result in a run's output folder. docs/results.md describes the columns.
+
+    Nothing is written. A file that cannot be read is left out, with a warning.
+
+    Raises:
+        UserError: If the folder holds nothing that can be read.
+    """
+    from reports.folder import read_folder
+    from reports.tabular.comparison import labelled_frame
+
+    contents = read_folder(Path(folder))
+    for error in contents.errors:
+        warnings.warn(error, stacklevel=2)
+    return labelled_frame(contents.results, contents.history)

@@ -12,9 +12,10 @@ from registry.errors import unknown
 from registry.storage import digest, slug
 from reports.folder import read_folder
 from reports.formats.terminal import as_text
+from reports.frame import table_key
 from reports.output import locked_output
 from reports.tables import Report, table_files
-from reports.tabular.comparison import INTERVALS, by_table, describe_data, table_key
+from reports.tabular.comparison import INTERVALS, by_table, describe_data
 from reports.tabular.estimates import Estimate
 from reports.tabular.measures import Measure
 from reports.tabular.rows import Row, row_name, rows_of
@@ -94,7 +95,7 @@ def _command(folder: Path, first: str, second: str) -> None:
     report = compare(folder, first, second)
     for table in report.tables:
         print(as_text(table), f"Table: {folder / 'tables' / table.name}.csv, .tex and .md", sep="\n\n")
-    report.raise_faults()
+    report.raise_errors()
 
 
 def main(argv: Sequence[str] | None = None, program: str = "python -m reports.compare") -> int:

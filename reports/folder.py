@@ -22,35 +22,35 @@ class Folder(NamedTuple):
     profiles: list[Profile]
     studies: list[StudyRun]
     history: History
-    faults: list[str]
+    errors: list[str]
 
 
 def read_folder(path: Path) -> Folder:
     """Reads `results`, `profiles`, `studies` and `invocations`, with any folders that were copied into them."""
-    faults: list[str] = []
+    errors: list[str] = []
     results = {
         (each.identity, each.protocol.fold, each.protocol.seed): each
-        for each in _read(Result, path / "results", faults)
+        for each in _read(Result, path / "results", errors)
     }
-    profiles = {each.identity: each for each in _read(Profile, path / "profiles", faults)}
+    profiles = {each.identity: each for each in _read(Profile, path / "profiles", errors)}
     if not results and not profiles:
         nothing = f"{path / 'results'} holds no readable result. Give the --out folder of a finished run."
-        raise UserError(" ".join([nothing, *faults]))
+        raise UserError(" ".join([nothing, *errors]))
     studies, history = (
-        _read(StudyRun, path / "studies", faults),
-        History(_read(Invocation, path / "invocations", faults)),
+        _read(StudyRun, path / "studies", errors),
+        History(_read(Invocation, path / "invocations", errors)),
     )
-    return Folder(path, [*results.values()], [*profiles.values()], studies, history, faults)
+    return Folder(path, [*results.values()], [*profiles.values()], studies, history, errors)
 
 
 @bulk_loading()
-def _read(kind: type[Kind], folder: Path, faults: list[str]) -> list[Kind]:
+def _read(kind: type[Kind], folder: Path, errors: list[str]) -> list[Kind]:
     records = []
     for file in sorted(folder.rglob("[!.]*.json")):
         try:
             records.append(kind.load(file))
         except UserError as error:
-            faults.append(str(error))
+            errors.append(str(error))
         except OSError as error:
-            faults.append(f"{file} cannot be read ({error.strerror}). Restore it, or move it away.")
+            errors.append(f"{file} cannot be read ({error.strerror}). Restore it, or move it away.")
     return records

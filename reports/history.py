@@ -66,12 +66,12 @@ class ModelSet:
     """The results of one model: at most one set of weights for each K, fold and training seed.
 
     Attributes:
-        results: By identity.
+        results: By identity, fold and seed, as two seeds may draw the same episodes.
         source: The `--checkpoint` or `--masks` that it was last scored from.
         replaced: Whether a later command found other weights or masks at that path.
     """
 
-    results: dict[str, Result] = field(default_factory=dict)
+    results: dict[tuple[str, int, int], Result] = field(default_factory=dict)
     source: str = ""
     replaced: bool = False
     _facts: dict[Any, Any] = field(default_factory=dict)
@@ -83,7 +83,7 @@ class ModelSet:
 
     def add(self, result: Result) -> None:
         """Adds a result that it agrees with."""
-        self.results[result.identity] = result
+        self.results[result.identity, result.protocol.fold, result.protocol.seed] = result
         self._facts |= _facts(result)
 
     def take(self, uses: Sequence[_Use]) -> None:
@@ -124,7 +124,7 @@ def _supplied_sets(results: Sequence[Result], history: History) -> list[ModelSet
     for _, uses in sorted(commands.items()):
         target = ModelSet()
         for known in reversed([known for known in sets if known.shares_source(uses)]):
-            unchanged = known.results.keys().isdisjoint(uses[0].invocation.replaced)
+            unchanged = not any(identity in uses[0].invocation.replaced for identity, _, _ in known.results)
             if not (unchanged and all(known.agrees_with(use.result) for use in uses)):
                 known.replaced = True
             elif not target.results:

@@ -11,10 +11,11 @@ from typing import Any
 from registry.command import exit_status
 from registry.examples import extreme_places
 from reports.formats.markdown import SIGNS
+from reports.frame import format_settings, sorted_by
 from reports.output import PAGE, check_writable, locked_output
 from reports.tables import Report, folder_parser, write_tables
 from reports.tabular.comparison import by_table
-from reports.tabular.rows import Row, rows_of, spell
+from reports.tabular.rows import Row, rows_of
 
 
 def write_report(folder: str | Path, *, intervals: bool = False, published: bool = False) -> Report:
@@ -46,9 +47,9 @@ def write_page(report: Report) -> Report:
             if not each.identity
         ],
         models=models,
-        faults=report.faults,
+        errors=report.errors,
         signs=SIGNS,
-        spell=spell,
+        format_settings=format_settings,
     )
     with locked_output(report.folder.path) as output:
         output.write({PAGE: page})
@@ -57,7 +58,7 @@ def write_page(report: Report) -> Report:
 
 def _model(table: str, row: Row, pictures: dict[str, str]) -> dict[str, Any]:
     """A row, with the best and worst episodes of one result for each K and fold."""
-    ordered = sorted(row.results, key=lambda each: (each.protocol.shots, each.protocol.fold, each.protocol.seed))
+    ordered = sorted_by(row.results, "shots", "fold", "seed")
     shown: dict[tuple[int, int], Any] = {}
     for result in sorted(ordered, key=lambda each: each.identity not in pictures):
         shown.setdefault((result.protocol.shots, result.protocol.fold), result)
@@ -77,7 +78,7 @@ def _inline(file: Path) -> str:
 def _command(arguments: argparse.Namespace) -> None:
     report = write_report(**vars(arguments))
     print(f"Report: {arguments.folder / 'report.html'}\nFigures: {arguments.folder / 'figures'}")
-    report.raise_faults()
+    report.raise_errors()
 
 
 def main(argv: Sequence[str] | None = None, program: str = "python -m reports.report") -> int:

@@ -29,19 +29,19 @@ class Report(NamedTuple):
     folder: Folder
 
     @property
-    def faults(self) -> list[str]:
+    def errors(self) -> list[str]:
         """Why any file was left out of them."""
-        return self.folder.faults
+        return self.folder.errors
 
-    def warn_of_faults(self) -> None:
+    def warn_of_errors(self) -> None:
         """Names those files, for a command whose own work has succeeded."""
-        for fault in self.faults:
-            print(f"Left out of the tables: {fault}", file=sys.stderr)
+        for error in self.errors:
+            print(f"Left out of the tables: {error}", file=sys.stderr)
 
-    def raise_faults(self) -> None:
+    def raise_errors(self) -> None:
         """Ends a command with an error if any file was left out."""
-        if self.faults:
-            raise UserError("\n".join(["Some results were left out of the tables.", *self.faults]))
+        if self.errors:
+            raise UserError("\n".join(["Some results were left out of the tables.", *self.errors]))
 
 
 def write_tables(folder: str | Path, *, intervals: bool = False, published: bool = False) -> Report:
@@ -86,7 +86,7 @@ def folder_parser(program: str, description: str | None) -> argparse.ArgumentPar
 def _command(arguments: argparse.Namespace) -> None:
     report = write_tables(**vars(arguments))
     print(*map(as_text, report.tables), f"Tables: {arguments.folder / 'tables'}", sep="\n\n")
-    report.raise_faults()
+    report.raise_errors()
 
 
 def main(argv: Sequence[str] | None = None, program: str = "python -m reports.tables") -> int:

@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from registry.profiles import Profile
+from reports.frame import class_frame
 from reports.tabular.costs import latest_profiles
 from reports.tabular.measures import Measure
 from reports.tabular.rows import Row, row_name
@@ -20,21 +21,18 @@ CLASSES_IN_A_PANEL = 30
 
 def class_chart(rows: Sequence[Row], shots: int) -> Figure:
     """Each class's IoU, for the rows with the highest mean over their classes."""
-    scores, names = {}, dict[int, str]()
-    for row in rows:
-        ious = defaultdict(list)
-        for result in row.at(shots):
-            names |= result.protocol.classes
-            for label, iou in result.scores.class_iou.items():
-                ious[label].append(iou)
-        scores[row_name(row, rows)] = {label: fmean(values) for label, values in ious.items()}
-    shown = sorted(scores, key=lambda name: -fmean(scores[name].values()))[:MOST_ROWS]
+    frames = {row_name(row, rows): class_frame(row.at(shots)) for row in rows}
+    scores = {name: frame.groupby("class_id")["iou"].mean() for name, frame in frames.items()}
+    names = {
+        class_id: name for row in rows for result in row.at(shots) for class_id, name in result.protocol.classes.items()
+    }
+    shown = sorted(scores, key=lambda name: -scores[name].mean())[:MOST_ROWS]
     panels = np.array_split(sorted(names), -(-len(names) // CLASSES_IN_A_PANEL))
     figure = Figure((11, 3.2 * len(panels) + 0.7), layout="constrained")
     for axes, labels in zip(figure.subplots(len(panels), squeeze=False)[:, 0], panels, strict=True):
         places, width = np.arange(len(labels)), 0.8 / len(shown)
         bars = [
-            axes.bar(places + (number + 0.5) * width - 0.4, [scores[name].get(each, np.nan) for each in labels], width)
+            axes.bar(places + (number + 0.5) * width - 0.4, scores[name].reindex(labels), width)
             for number, name in enumerate(shown)
         ]
         axes.set_xticks(places, [names[label] for label in labels], rotation=35, ha="right")

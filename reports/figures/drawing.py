@@ -48,7 +48,7 @@ class Draft(NamedTuple):
 def write_figures(report: Report, *, curves_of: Sequence[str] | None = None) -> list[Drawn]:
     """Writes into `figures/`: everything, or only the curves of the studies with those keys.
 
-    A file of examples that cannot be read joins the report's faults.
+    A file of examples that cannot be read joins the report's errors.
     """
     drawn, files = [], {}
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
@@ -122,5 +122,5 @@ def _examples(report: Report, result: Result) -> Examples | None:
     try:
         return Examples.load(path) if path.exists() else None
     except UserError as error:
-        report.faults.append(str(error))
+        report.errors.append(str(error))
         return None

@@ -1,18 +1,21 @@
 """A benchmark's main table: a row for each model, and columns for each K and fold."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from registry.results import ProtocolFacts, Result
-from registry.storage import digest, slug
+from registry.storage import slug
+from reports.frame import KEY, format_settings, grouped_by, new_frame, sorted_by, table_key, to_frame
 from reports.history import NO_HISTORY, History
 from reports.output import unique_names
 from reports.tabular.measures import Measure, fill_rows
 from reports.tabular.published import published_tables, quoted_lines
-from reports.tabular.rows import Row, creation_order, rows_of, spell
+from reports.tabular.rows import Row, rows_of
 from reports.tabular.table import Column, Line, Table
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 INTERVALS = "Brackets hold 95 % bootstrap intervals over query images, which hold for these checkpoints only."
 
@@ -34,21 +37,14 @@ class Style(NamedTuple):
 PLAIN = Style()
 
 
-def table_key(facts: ProtocolFacts) -> str:
-    """A digest that the results of one table share."""
-    return digest([facts.benchmark, facts.definition, facts.data_hash, facts.changes, facts.validation])
-
-
 def table_name(facts: ProtocolFacts) -> str:
     """Returns the file name of the table that such results go into, while it is the newest with that name."""
-    return slug("-".join([facts.benchmark, *["validation"] * facts.validation, *spell(facts.changes)]))
+    return slug("-".join([facts.benchmark, *["validation"] * facts.validation, *format_settings(facts.changes)]))
 
 
-def by_table(results: Iterable[Result], history: History = NO_HISTORY) -> dict[str, list[Result]]:
+def by_table(results: Sequence[Result], history: History = NO_HISTORY) -> dict[str, list[Result]]:
     """Returns the results of each benchmark, data and set of rules, by their table's file name."""
-    groups = defaultdict(list)
-    for result in sorted(results, key=creation_order):
-        groups[table_key(result.protocol)].append(result)
+    groups = grouped_by(sorted_by(results), "table")
     names = unique_names(
         {key: table_name(group[0].protocol) for key, group in groups.items()},
         {key: max(map(history.last_used, group)) for key, group in groups.items()},
@@ -56,9 +52,21 @@ def by_table(results: Iterable[Result], history: History = NO_HISTORY) -> dict[s
     return {names[key]: group for key, group in groups.items()}
 
 
-def tables_of(results: Iterable[Result], style: Style = PLAIN, history: History = NO_HISTORY) -> list[Table]:
+def tables_of(results: Sequence[Result], style: Style = PLAIN, history: History = NO_HISTORY) -> list[Table]:
     """One table for each benchmark, data and set of rules."""
     return [_table(name, group, style, history) for name, group in by_table(results, history).items()]
+
+
+def labelled_frame(results: Sequence[Result], history: History = NO_HISTORY) -> "DataFrame":
+    """Returns the results' frame, sorted by `KEY`, with the name of each one's table and the label of its row."""
+    ordered = sorted_by(results, *KEY)
+    rows: dict[int, tuple[str, str, str]] = {}
+    for table, group in by_table(results, history).items():
+        # A result that two rows share counts for the one that no later run has superseded.
+        for row in sorted(rows_of(group, history), key=lambda row: not row.warnings):
+            rows |= {id(result): (row.variant, table, row.label) for result in row.results}
+    labels = new_frame((rows[id(result)] for result in ordered), ["variant", "table", "label"])
+    return to_frame(ordered).assign(variant=labels["variant"], table=labels["table"], label=labels["label"])
 
 
 def describe_data(facts: ProtocolFacts) -> str:
@@ -95,7 +103,7 @@ def _table(name: str, results: Sequence[Result], style: Style, history: History)
     mains = [table for table in papers if facts.benchmark in table.main_for]
     lines += [line for table in mains for line in quoted_lines(table, lines, list(columns), results)]
     caption = [f"mIoU and FB-IoU (%) on {describe_data(facts)}.", *samples[:shared]]
-    caption += [f"Changed rules: {', '.join(spell(facts.changes))}."] if facts.changes else []
+    caption += [f"Changed rules: {', '.join(format_settings(facts.changes))}."] if facts.changes else []
     caption += style.caption(lines)
     headers = ("Backbone", "Method")
     return Table(name, " ".join(caption), table_key(facts), headers, list(columns.values()), lines, grouped=True)

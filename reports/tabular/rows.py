@@ -8,6 +8,7 @@ from typing import Any
 
 from registry.results import Result
 from registry.storage import digest
+from reports.frame import format_settings, grouped_by
 from reports.history import NO_HISTORY, History, model_sets
 from reports.tabular.estimates import Estimate, mean_of
 from reports.tabular.measures import Measure
@@ -118,13 +119,10 @@ def row_name(row: Row, rows: Sequence[Row]) -> str:
 
 def rows_of(results: Iterable[Result], history: History = NO_HISTORY) -> list[Row]:
     """Groups one table's results into labelled rows, by backbone and then by name. Models are never mixed."""
-    alike, latest_code = defaultdict(list), dict[str, str]()
-    for result in sorted(results, key=lambda result: (history.last_used(result), result.identity), reverse=True):
-        alike[settings_digest(result)].append(result)
-        if result.model.code:
-            latest_code.setdefault(result.model.method, result.model.code)
+    newest_first = sorted(results, key=lambda result: (history.last_used(result), result.identity), reverse=True)
+    latest_code = {result.model.method: result.model.code for result in reversed(newest_first) if result.model.code}
     namesakes = defaultdict(list)
-    for settings, group in alike.items():
+    for settings, group in grouped_by(newest_first, "variant").items():
         model = group[0].model
         for number, model_set in enumerate(model_sets(group, history)):
             warnings = []
@@ -132,7 +130,7 @@ def rows_of(results: Iterable[Result], history: History = NO_HISTORY) -> list[Ro
                 warnings.append("A later run of this method used other code.")
             if model_set.replaced:
                 warnings.append("Its checkpoints or masks have since been replaced.")
-            members = sorted(model_set.results.values(), key=creation_order, reverse=True)
+            members = sorted(model_set.results.values(), key=lambda result: result.provenance.created, reverse=True)
             variant = digest([settings, number]) if number else settings
             row = Row(tuple(members), variant=variant, source=model_set.source, warnings=tuple(warnings))
             namesakes[row.backbone, *_plain_label(row)].append(row)
@@ -144,35 +142,9 @@ def rows_of(results: Iterable[Result], history: History = NO_HISTORY) -> list[Ro
     return sorted(labelled, key=lambda row: (row.backbone, row.label))
 
 
-def creation_order(result: Result) -> tuple[str, str]:
-    """Returns a key that sorts results from the oldest to the newest."""
-    return result.provenance.created, result.identity
-
-
-def settings_digest(result: Result) -> str:
-    """Returns a digest that results share if they differ only in their shots, folds, seeds and weights."""
-    model = result.model.model_dump(
-        exclude={"title", "train_seed", "weights_hash", "stages", "trained_for", "trained_on", "checkpoint"}
-    )
-    weak = [result.protocol.supports] if result.protocol.supports != "dense" else []
-    # Users keep this digest as `variant` in results.csv, so its inputs, the empty string included, must not change.
-    return digest([model, "", result.provenance.precision, len(result.counts), *weak])
-
-
-def spell(settings: Mapping[str, Any]) -> list[str]:
-    """Settings as `--set` takes them."""
-
-    def text(value: Any) -> str:
-        if isinstance(value, list):
-            return ",".join(map(text, value))
-        return value if isinstance(value, str) else str(value).lower()
-
-    return [f"{key}={text(value)}" for key, value in sorted(settings.items())]
-
-
 def shown_changes(changes: Mapping[str, Any]) -> list[str]:
     """The user's changes for a label. The backbone has a column of its own."""
-    return spell({key: value for key, value in changes.items() if key != "backbone"})
+    return format_settings({key: value for key, value in changes.items() if key != "backbone"})
 
 
 def _plain_label(row: Row) -> list[str]:

@@ -9,6 +9,7 @@ from registry.profiles import Profile
 from registry.results import ProtocolFacts, Result
 from registry.studies import Layout, StudyRun, study_name
 from reports.folder import Folder
+from reports.frame import format_settings, grouped_by
 from reports.history import History
 from reports.output import unique_names
 from reports.tabular.comparison import Style, describe_data
@@ -16,7 +17,7 @@ from reports.tabular.costs import COSTS
 from reports.tabular.estimates import Estimate
 from reports.tabular.measures import Measure, fill_rows
 from reports.tabular.published import published_tables, quoted_lines
-from reports.tabular.rows import Row, rows_of, spell
+from reports.tabular.rows import Row, rows_of
 from reports.tabular.table import Column, Line, Table
 
 POOLED = {
@@ -48,7 +49,7 @@ class Entry(NamedTuple):
         notes = [note for row in self.rows.values() for note in (*row.notes(), *row.averaged(), row.sample())]
         kinds = {row.results[0].protocol.supports for row in self.rows.values()} - {"dense"}
         notes += [f"With {kind} supports." for kind in kinds if kind not in " ".join(self.cells).lower()]
-        return list(dict.fromkeys(notes + [f"Changed rules: {', '.join(spell(rules))}."] * bool(rules)))
+        return list(dict.fromkeys(notes + [f"Changed rules: {', '.join(format_settings(rules))}."] * bool(rules)))
 
 
 class Study(NamedTuple):
@@ -121,9 +122,7 @@ def _entry(
     """Where the runs hold different models for a cell, as after an edit, that of the latest run counts."""
     runs = sorted(runs, key=lambda run: run.repeated)
     latest = {each: number for number, run in enumerate(runs) for each in run.rows[place].results}
-    cells = defaultdict(list)
-    for identity in filter(results.__contains__, latest):
-        cells[results[identity].protocol.benchmark, results[identity].protocol.shots].append(results[identity])
+    cells = grouped_by([results[identity] for identity in latest if identity in results], "benchmark", "shots")
     rows = {
         key: max(
             rows_of(found, history),
