@@ -107,7 +107,9 @@ def tabulate(results: Sequence[Result], options: Options, *, studies: Sequence[s
     elif studies:
         from reports.figures.drawing import write_figures
 
-        files += [f"Figure: {each.file} and .pdf" for each in write_figures(report, curves_of=studies)]
+        files += [
+            f"Figure: {curve.png(out)} and .pdf" for curve in write_figures(report.folder, written, curves_only=True)
+        ]
     report.warn_of_errors()
     if show:
         style = Style(options.intervals, options.published)

@@ -25,12 +25,12 @@ class Counts(NamedTuple):
 
     @property
     def iou(self) -> float:
-        """Of this episode alone, in percent."""
+        """The IoU of this episode alone, in percent."""
         return 100 * self.true_positive / max(1, self.true_positive + self.false_positive + self.false_negative)
 
 
 def confusion(found: Any, truth: Any) -> list[Any]:
-    """The four counts of `(…, H, W)` bool predictions and their masks, which are both arrays or both tensors."""
+    """Returns the four pixel counts of `(…, H, W)` bool predictions and their masks: both arrays or both tensors."""
     target, background = truth == 1, truth == 0
     return [each.sum((-2, -1)) for each in (found & target, found & background, ~found & target, ~found & background)]
 

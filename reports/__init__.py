@@ -19,7 +19,7 @@ def results_frame(folder: str | Path) -> "DataFrame":
     from reports.folder import read_folder
     from reports.tabular.comparison import labelled_frame
 
-    contents = read_folder(Path(folder))
-    for error in contents.errors:
+    records = read_folder(Path(folder))
+    for error in records.errors:
         warnings.warn(error, stacklevel=2)
-    return labelled_frame(contents.results, contents.history)
+    return labelled_frame(records.results, records.history)

@@ -9,86 +9,87 @@ from pathlib import Path
 from registry import UserError
 from registry.command import exit_status
 from registry.errors import unknown
+from registry.results import ProtocolFacts
 from registry.storage import digest, slug
 from reports.folder import read_folder
 from reports.formats.terminal import as_text
 from reports.frame import table_key
 from reports.output import locked_output
 from reports.tables import Report, table_files
-from reports.tabular.comparison import INTERVALS, by_table, describe_data
+from reports.tabular.comparison import INTERVALS, describe_data, rows_by_table
 from reports.tabular.estimates import Estimate
 from reports.tabular.measures import Measure
-from reports.tabular.rows import Row, row_name, rows_of
+from reports.tabular.rows import Row, row_name
 from reports.tabular.table import Column, Line, Table
 
 HEADERS = ("A", "B", "K", "Fold", "Verdict")
-COLUMNS = [Column("", "mIoU of A", 0), Column("", "mIoU of B", 0), Column("", "A − B", 0, "+.2f")]
-SPREADS = [Column("", "Seed SD of A", 0), Column("", "Seed SD of B", 0)]
+SCORE_COLUMNS = [Column("", "mIoU of A", 0), Column("", "mIoU of B", 0), Column("", "A − B", 0, "+.2f")]
+SPREAD_COLUMNS = [Column("", "Seed SD of A", 0), Column("", "Seed SD of B", 0)]
 
 
 def compare(folder: str | Path, first: str, second: str) -> Report:
-    """Writes, for each comparison table, the paired differences between the rows of those two names.
+    """Writes a table of the paired differences between two models, for each benchmark table that holds both.
 
-    A name is a method's, or a row's whole label.
+    `first` and `second` are each a method's name or a row's whole label.
     """
-    found, tables, names = read_folder(Path(folder)), [], set()
-    groups = by_table(found.results, found.history)
-    for name, results in groups.items():
-        rows = rows_of(results, found.history)
-        names |= {each for row in rows for each in (row.label, row.results[0].model.method)}
-        pairs = product(*(_named(rows, wanted) for wanted in (first, second)))
-        if lines := [line for one, other in pairs if one is not other for line in _lines(one, other)]:
-            spreads = any(line.figures[3] or line.figures[4] for line in lines)
-            columns = COLUMNS + SPREADS * spreads
-            caption = f"mIoU (%) on shared episodes of {describe_data(results[0].protocol)}. {INTERVALS}"
-            caption += "" if spreads else " Use several training seeds to see how far checkpoints differ."
-            lines = [line._replace(figures=line.figures[: len(columns)]) for line in lines]
-            key = digest([first, second])
-            tables.append(
-                Table(f"{name}-{slug(f'{first}-vs-{second}')}-{key[:4]}", caption, key, HEADERS, columns, lines)
-            )
+    records = read_folder(Path(folder))
+    groups, tables = rows_by_table(records.results, records.history), []
+    names = {name for rows in groups.values() for row in rows for name in (row.label, row.model.method)}
     for wanted in (first, second):
         if wanted not in names:
             raise unknown("method or row", wanted, names)
+    pair = f"{slug(f'{first}-vs-{second}')}-{digest([first, second])[:4]}"
+    for name, rows in groups.items():
+        pairs = product(_rows_named(first, rows), _rows_named(second, rows))
+        if lines := [line for one, other in pairs if one is not other for line in _lines(one, other)]:
+            tables.append(_table(f"{name}-{pair}", lines, rows[0].protocol))
     if not tables:
         raise UserError(
             f"'{first}' and '{second}' share no episodes. Run both with one protocol, --seeds and --episodes."
         )
-    with locked_output(found.path) as output:
-        output.write(table_files(tables), {table_key(results[0].protocol): name for name, results in groups.items()})
-    return Report(tables, found)
+    with locked_output(records.path) as output:
+        output.write(table_files(tables), {table_key(rows[0].protocol): name for name, rows in groups.items()})
+    return Report(tables, records)
 
 
-def _named(rows: Sequence[Row], name: str) -> list[Row]:
-    return [row for row in rows if row.label == name] or [row for row in rows if row.results[0].model.method == name]
+def _rows_named(name: str, rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if row.label == name] or [row for row in rows if row.model.method == name]
+
+
+def _table(name: str, lines: Sequence[Line], facts: ProtocolFacts) -> Table:
+    caption = f"mIoU (%) on shared episodes of {describe_data(facts)}. {INTERVALS}"
+    if any(any(line.values[len(SCORE_COLUMNS) :]) for line in lines):
+        return Table(name, caption, name, HEADERS, SCORE_COLUMNS + SPREAD_COLUMNS, lines)
+    caption += " Use several training seeds to see how far checkpoints differ."
+    lines = [line._replace(values=line.values[: len(SCORE_COLUMNS)]) for line in lines]
+    return Table(name, caption, name, HEADERS, SCORE_COLUMNS, lines)
 
 
 def _lines(one: Row, other: Row) -> Iterator[Line]:
-    lists = [{result.protocol.episodes_hash for result in row.results} for row in (one, other)]
-    shared = [
-        Row(tuple(result for result in row.results if result.protocol.episodes_hash in lists[0] & lists[1]))
-        for row in (one, other)
-    ]
-    facts = one.results[0].protocol
-    labels = [row_name(row, (one, other)) for row in (one, other)]
+    """Yields a line for each K and fold on whose episodes both rows were scored, and for the mean over folds."""
+    pair, facts = (one, other), one.protocol
+    if not (lists := set.intersection(*({result.protocol.episodes_hash for result in row.results} for row in pair))):
+        return
+    shared = [Row(tuple(result for result in row.results if result.protocol.episodes_hash in lists)) for row in pair]
     notes = [
         f"{name}: {note}"
         for name, row in zip("AB", shared, strict=True)
-        for note in ((*row.notes(), *row.averaged(), row.sample()) if row.results else ())
+        for note in (*row.notes(), row.episodes_note())
     ]
-    for shots in sorted({result.protocol.shots for result in shared[0].results}):
-        for fold in [*range(facts.folds), *[None] * (facts.folds > 1)]:
-            a, b = (row.figure(Measure(facts.benchmark, shots, "miou", fold), intervals=True) for row in shared)
-            if a and b:
-                low, high = (a - b).interval or (0, 0)
-                verdict = "A is better" if low > 0 else "B is better" if high < 0 else "undecided"
-                spreads = [row.figure(Measure(facts.benchmark, shots, "spread", fold)) for row in shared]
-                where = "Mean" if fold is None else str(fold)
-                yield Line(
-                    (*labels, str(shots), where, verdict),
-                    [Estimate(a.value), Estimate(b.value), a - b, *spreads],
-                    notes,
-                )
+    folds = [*range(facts.folds), None] if facts.folds > 1 else [0]
+    for shots, fold in product(sorted({result.protocol.shots for result in shared[0].results}), folds):
+        a, b = (row.estimate(Measure(facts.benchmark, shots, "miou", fold), intervals=True) for row in shared)
+        if a and b:
+            low, high = (a - b).interval or (0, 0)
+            verdict = "A is better" if low > 0 else "B is better" if high < 0 else "undecided"
+            spreads = [row.estimate(Measure(facts.benchmark, shots, "spread", fold)) for row in shared]
+            labels = (
+                *(row_name(row, pair) for row in pair),
+                str(shots),
+                "Mean" if fold is None else str(fold),
+                verdict,
+            )
+            yield Line(labels, [Estimate(a.value), Estimate(b.value), a - b, *spreads], notes)
 
 
 def _command(folder: Path, first: str, second: str) -> None:
@@ -99,7 +100,7 @@ def _command(folder: Path, first: str, second: str) -> None:
 
 
 def main(argv: Sequence[str] | None = None, program: str = "python -m reports.compare") -> int:
-    """The command line."""
+    """Runs the command, and returns its exit status."""
     parser = argparse.ArgumentParser(program, description=__doc__)
     parser.add_argument("folder", type=Path, help="a run's --out folder")
     parser.add_argument("first", metavar="A", help="a method's name, or a row's whole label")

@@ -15,7 +15,7 @@ Kind = TypeVar("Kind", bound=Stored)
 
 
 class Folder(NamedTuple):
-    """Every readable file, once for each identity, and a message for each one that is not."""
+    """An output folder's records, without duplicates, and an error message for each file that cannot be read."""
 
     path: Path
     results: list[Result]
@@ -28,18 +28,15 @@ class Folder(NamedTuple):
 def read_folder(path: Path) -> Folder:
     """Reads `results`, `profiles`, `studies` and `invocations`, with any folders that were copied into them."""
     errors: list[str] = []
-    results = {
-        (each.identity, each.protocol.fold, each.protocol.seed): each
-        for each in _read(Result, path / "results", errors)
-    }
-    profiles = {each.identity: each for each in _read(Profile, path / "profiles", errors)}
+    results = {}
+    for result in _read(Result, path / "results", errors):
+        results[result.identity, result.protocol.fold, result.protocol.seed] = result
+    profiles = {profile.identity: profile for profile in _read(Profile, path / "profiles", errors)}
     if not results and not profiles:
         nothing = f"{path / 'results'} holds no readable result. Give the --out folder of a finished run."
         raise UserError(" ".join([nothing, *errors]))
-    studies, history = (
-        _read(StudyRun, path / "studies", errors),
-        History(_read(Invocation, path / "invocations", errors)),
-    )
+    studies = _read(StudyRun, path / "studies", errors)
+    history = History(_read(Invocation, path / "invocations", errors))
     return Folder(path, [*results.values()], [*profiles.values()], studies, history, errors)
 
 

@@ -11,62 +11,54 @@ from typing import Any
 from registry.command import exit_status
 from registry.examples import extreme_places
 from reports.formats.markdown import SIGNS
-from reports.frame import format_settings, sorted_by
+from reports.frame import format_settings, grouped_by, sorted_by
 from reports.output import PAGE, check_writable, locked_output
 from reports.tables import Report, folder_parser, write_tables
-from reports.tabular.comparison import by_table
-from reports.tabular.rows import Row, rows_of
+from reports.tabular.comparison import rows_by_table
+from reports.tabular.rows import Row
 
 
 def write_report(folder: str | Path, *, intervals: bool = False, published: bool = False) -> Report:
-    """As `write_tables`, and then the figures and the page."""
+    """Writes the tables as `write_tables` does, and then the figures and `report.html`."""
     check_writable(Path(folder), [PAGE], [])
     return write_page(write_tables(folder, intervals=intervals, published=published))
 
 
 def write_page(report: Report) -> Report:
-    """Writes the figures and the page for tables that are already made."""
+    """Writes the figures and `report.html` for tables that are already written."""
     import jinja2
 
     from reports.figures.drawing import write_figures
 
-    drawn = write_figures(report)
-    pictures = {each.identity: _inline(each.file) for each in drawn if each.identity}
-    models = [
-        _model(table, row, pictures)
-        for table, results in by_table(report.folder.results, report.folder.history).items()
-        for row in rows_of(results, report.folder.history)
-    ]
+    folder, drawn = report.folder, sorted(write_figures(report.folder, report.tables), key=lambda figure: figure.last)
+    extremes = {figure.result: _inline(figure.png(folder.path)) for figure in drawn if figure.result}
+    groups = rows_by_table(folder.results, folder.history)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     page = environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8")).render(
-        name=report.folder.path.resolve().name,
+        name=folder.path.resolve().name,
         tables=report.tables,
-        figures=[
-            (each.caption, _inline(each.file))
-            for each in sorted(drawn, key=lambda each: each.last)
-            if not each.identity
-        ],
-        models=models,
-        errors=report.errors,
+        figures=[(figure.caption, _inline(figure.png(folder.path))) for figure in drawn if not figure.result],
+        models=[_model(table, row, extremes) for table, rows in groups.items() for row in rows],
+        errors=folder.errors,
         signs=SIGNS,
         format_settings=format_settings,
     )
-    with locked_output(report.folder.path) as output:
+    with locked_output(folder.path) as output:
         output.write({PAGE: page})
     return report
 
 
 def _model(table: str, row: Row, pictures: dict[str, str]) -> dict[str, Any]:
-    """A row, with the best and worst episodes of one result for each K and fold."""
-    ordered = sorted_by(row.results, "shots", "fold", "seed")
-    shown: dict[tuple[int, int], Any] = {}
-    for result in sorted(ordered, key=lambda each: each.identity not in pictures):
-        shown.setdefault((result.protocol.shots, result.protocol.fold), result)
-    extremes = [(each, extreme_places(each.counts), pictures.get(each.identity)) for _, each in sorted(shown.items())]
-    return {"table": table, "row": row, "results": ordered, "extremes": extremes}
+    """Returns what the page shows of a row: its results, and the best and worst episodes of each K and fold."""
+    results, extremes = sorted_by(row.results, "shots", "fold", "seed"), []
+    for seeds in grouped_by(results, "shots", "fold").values():
+        shown = next((result for result in seeds if result.identity in pictures), seeds[0])
+        extremes.append((shown, extreme_places(shown.counts), pictures.get(shown.identity)))
+    return {"table": table, "row": row, "results": results, "extremes": extremes}
 
 
 def _inline(file: Path) -> str:
+    """Returns an image as a data URL."""
     from PIL import Image
 
     packed = io.BytesIO()
@@ -82,7 +74,7 @@ def _command(arguments: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None, program: str = "python -m reports.report") -> int:
-    """The command line."""
+    """Runs the command, and returns its exit status."""
     arguments = folder_parser(program, __doc__).parse_args(argv)
     return exit_status(lambda: _command(arguments))
 

@@ -16,32 +16,27 @@ from reports.formats.terminal import as_text
 from reports.output import locked_output
 from reports.tabular.comparison import Style, tables_of
 from reports.tabular.costs import cost_tables
-from reports.tabular.studies import studies_of, study_table
+from reports.tabular.studies import study_tables
 from reports.tabular.table import Table
 
 FORMATS = {"csv": as_csv, "tex": as_latex, "md": as_markdown}
 
 
 class Report(NamedTuple):
-    """The tables that were written, and what they were made from."""
+    """The tables that were written, and the records that they were made from."""
 
     tables: list[Table]
     folder: Folder
 
-    @property
-    def errors(self) -> list[str]:
-        """Why any file was left out of them."""
-        return self.folder.errors
-
     def warn_of_errors(self) -> None:
-        """Names those files, for a command whose own work has succeeded."""
-        for error in self.errors:
+        """Prints why any file was left out, for a command whose own work has succeeded."""
+        for error in self.folder.errors:
             print(f"Left out of the tables: {error}", file=sys.stderr)
 
     def raise_errors(self) -> None:
-        """Ends a command with an error if any file was left out."""
-        if self.errors:
-            raise UserError("\n".join(["Some results were left out of the tables.", *self.errors]))
+        """Raises `UserError` if any file was left out."""
+        if self.folder.errors:
+            raise UserError("\n".join(["Some results were left out of the tables.", *self.folder.errors]))
 
 
 def write_tables(folder: str | Path, *, intervals: bool = False, published: bool = False) -> Report:
@@ -54,19 +49,19 @@ def write_tables(folder: str | Path, *, intervals: bool = False, published: bool
     """
     path, style = Path(folder), Style(intervals, published)
     if not any((path / name).is_dir() for name in ("results", "profiles")):
-        read_folder(path)  # for its error, before a lock makes the folder
+        read_folder(path)  # raises its error before the lock can create the folder
     with locked_output(path) as output:  # so that a slower process cannot replace newer tables with older ones
-        found = read_folder(path)
-        tables = tables_of(found.results, style, found.history)
-        tables += [study_table(study, style) for study in studies_of(found)] + cost_tables(found.profiles)
+        records = read_folder(path)
+        tables = tables_of(records.results, style, records.history)
+        tables += study_tables(records, style) + cost_tables(records.profiles)
         files = table_files(tables)
-        if found.results:
-            files["results.csv"] = results_csv(found.results, found.history)
-            files["classes.csv"] = classes_csv(found.results)
-        if found.profiles:
-            files["components.csv"] = components_csv(found.profiles)
+        if records.results:
+            files["results.csv"] = results_csv(records.results, records.history)
+            files["classes.csv"] = classes_csv(records.results)
+        if records.profiles:
+            files["components.csv"] = components_csv(records.profiles)
         output.write(files, {table.key: table.name for table in tables})
-    return Report(tables, found)
+    return Report(tables, records)
 
 
 def table_files(tables: Sequence[Table]) -> dict[str, str]:
@@ -75,7 +70,7 @@ def table_files(tables: Sequence[Table]) -> dict[str, str]:
 
 
 def folder_parser(program: str, description: str | None) -> argparse.ArgumentParser:
-    """The arguments of `write_tables`."""
+    """Returns a parser for the arguments of `write_tables`."""
     parser = argparse.ArgumentParser(program, description=description)
     parser.add_argument("folder", nargs="?", default="runs", type=Path, help="a run's --out folder (default: runs)")
     parser.add_argument("--intervals", action="store_true", help="show 95 percent intervals")
@@ -90,7 +85,7 @@ def _command(arguments: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None, program: str = "python -m reports.tables") -> int:
-    """The command line."""
+    """Runs the command, and returns its exit status."""
     arguments = folder_parser(program, __doc__).parse_args(argv)
     return exit_status(lambda: _command(arguments))
 

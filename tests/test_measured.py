@@ -18,7 +18,7 @@ def test_the_tables_follow_from_the_results(name, tmp_path):
     committed = ROOT / "measured" / name
     again = shutil.copytree(committed, tmp_path / name, ignore=shutil.ignore_patterns("tables", "*.csv"))
     report = write_tables(again, intervals=name in WITH_INTERVALS)
-    assert not report.errors
+    assert not report.folder.errors
     for result in report.folder.results[::7]:
         assert score(result.counts).miou == pytest.approx(result.scores.miou)
     tables = [

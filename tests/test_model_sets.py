@@ -24,7 +24,7 @@ def rows(*scored, origin="imported"):
     (table,) = tables_of(results)
     assert len({line.labels for line in table.lines}) == len(table.lines)
     folds = [index for index, column in enumerate(table.columns) if column.title.startswith("Fold")]
-    return sorted(sorted(round(line.figures[n].value) for n in folds if line.figures[n]) for line in table.lines)
+    return sorted(sorted(round(line.values[n].value) for n in folds if line.values[n]) for line in table.lines)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_replaced_masks_borrow_no_fold(before, after, outside):
     outside.score("masks", *after)
     expected = [[model if fold in folds else 0 for fold in range(3)] for model, folds in ((30, before), (50, after))]
     assert outside.rows() == sorted(expected)
-    assert (outside.out / "tables/isaid.csv").read_text().count("since been replaced") == 1
+    assert (outside.out / "tables/isaid.csv").read_text().count("in its place") == 1
 
 
 def test_replaced_masks_are_not_averaged_over_seeds(outside):

@@ -55,10 +55,10 @@ def test_another_papers_file_is_quoted_in_comparisons_and_studies(folder, monkey
     study = folder / "studies/gat.json"
     study.write_text(study.read_text().replace('"quotes":9', '"quotes":"new:3"'))
     main, gat, _ = write_tables(folder, published=True).tables
-    (line,) = (line for line in main.lines if line.block == "Quoted from Table 2 of Lee & Ng, not measured here.")
+    (line,) = (line for line in main.lines if line.heading == "Quoted from Table 2 of Lee & Ng, not measured here.")
     assert [cell.text for cell in main.cells(line)[:4]] == ["10.00", "20.00", "30.00", "20.00"]
-    assert any("Table 1 of the AgMTR paper" in line.block for line in main.lines)
-    assert (gat.lines[2].block[:27], gat.lines[2].figures[0].value) == ("Quoted from Table 3 of Lee,", 7)
+    assert any("Table 1 of the AgMTR paper" in line.heading for line in main.lines)
+    assert (gat.lines[2].heading[:27], gat.lines[2].values[0].value) == ("Quoted from Table 3 of Lee,", 7)
     (papers / "new.csv").write_text("\n".join([*lines, "4,x,isaid,1,miou,high"]))
     assert cli.main(["tables", str(folder), "--published"]) == 1
     assert "new.csv, line 4, cannot be read" in capsys.readouterr().err
@@ -166,10 +166,10 @@ def test_pairing_finds_a_difference_that_separate_intervals_hide(folder, capsys)
     for file in folder.glob("results/*-1.json"):
         file.unlink()
     (table,) = compare(folder, "agmtr", "odd").tables
-    a, b = (row.figure(Measure("", 1), intervals=True) for row in rows_of(write_tables(folder).folder.results))
+    a, b = (row.estimate(Measure("", 1), intervals=True) for row in rows_of(write_tables(folder).folder.results))
     assert a.interval[0] < b.interval[1]
     assert table.lines[-1].labels[-2:] == ("Mean", "A is better")
-    assert table.lines[-1].figures[2].value == pytest.approx(a.value - b.value)
+    assert table.lines[-1].values[2].value == pytest.approx(a.value - b.value)
     assert cli.main(["compare", str(folder), "agmtr", "od"]) == 1
     assert "Did you mean 'odd'" in capsys.readouterr().err
 
@@ -192,7 +192,7 @@ def test_the_spread_of_training_seeds_by_hand():
 
 def test_each_training_weighs_the_same_however_many_seeds_scored_it():
     (table,) = tables_of([*(result(60, seed=seed) for seed in range(3)), result(30, train_seed=1)])
-    assert (table.lines[0].figures[0].value, "seeds 0 1 2 / 0." in table.caption) == (45, True)
+    assert (table.lines[0].values[0].value, "seeds 0 1 2 / 0." in table.caption) == (45, True)
 
 
 def test_a_study_shows_the_model_of_its_latest_run(tmp_path):
@@ -201,7 +201,7 @@ def test_a_study_shows_the_model_of_its_latest_run(tmp_path):
         rows = (StudyRow(cells=("x",), results=(each.identity,)),)
         run = StudyRun(name="s", key="k", created=str(age), repeated=repeated, layout=Layout(headers=("a",)), rows=rows)
         run.save(tmp_path / f"studies/{miou}.json")
-    assert write_tables(tmp_path).tables[1].lines[0].figures[0].value == 60
+    assert write_tables(tmp_path).tables[1].lines[0].values[0].value == 60
 
 
 def every_kind(folder):
@@ -270,10 +270,12 @@ def test_charts_show_the_measured_values(folder):
     assert bars == pytest.approx(np.mean([list(each.scores.class_iou.values()) for each in rows[1].results], axis=0))
     (point,) = charts.cost_chart(rows, 1, report.folder.profiles).axes[0].collections
     assert point.get_offsets().tolist() == [
-        pytest.approx([profile.total.macs / 1e9, rows[0].figure(Measure("", 1)).value])
+        pytest.approx([profile.total.macs / 1e9, rows[0].estimate(Measure("", 1)).value])
     ]
     curve = charts.curve_chart(report.tables[1]).axes[0]
-    assert [line.get_ydata()[0] for line in curve.lines] == [row.figure(Measure("", 1)).value for row in reversed(rows)]
+    assert [line.get_ydata()[0] for line in curve.lines] == [
+        row.estimate(Measure("", 1)).value for row in reversed(rows)
+    ]
 
 
 def test_a_finished_run_adds_its_pictures_on_request(bench):

@@ -57,7 +57,7 @@ def test_different_models_are_never_averaged(difference):
 )
 def test_other_data_or_rules_get_a_table_of_their_own(difference):
     second, first = tables_of([result(50, age=1, protocol=difference), result(40)])
-    assert (first.name, first.lines[0].figures[0].value, second.lines[0].figures[0].value) == ("isaid", 40, 50)
+    assert (first.name, first.lines[0].values[0].value, second.lines[0].values[0].value) == ("isaid", 40, 50)
     assert second.name != first.name
 
 

@@ -2,8 +2,8 @@
 
 import io
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,112 +15,100 @@ from registry.examples import Examples, examples_path
 from registry.results import Result
 from registry.storage import slug
 from reports.figures import charts, pictures
+from reports.folder import Folder
 from reports.output import locked_output
-from reports.tables import Report
-from reports.tabular.comparison import by_table, describe_data
-from reports.tabular.rows import Row, row_name, rows_of
-from reports.tabular.studies import studies_of
+from reports.tabular.comparison import describe_data, rows_by_table
+from reports.tabular.rows import Row, row_name
+from reports.tabular.table import Table
 
-# Names stay text: "$" starts no formula. TrueType fonts keep publishers' PDF checks happy.
+# Names stay text: "$" starts no formula. TrueType fonts pass publishers' PDF checks.
 STYLE = {"text.parse_math": False, "pdf.fonttype": 42, "font.size": 9, "legend.frameon": False, "savefig.dpi": 150}
 STYLE |= {"axes.spines.top": False, "axes.spines.right": False}
 
 
-class Drawn(NamedTuple):
-    """A figure's PNG file and caption; and for a result's best and worst episodes, its identity."""
+class Drawing(NamedTuple):
+    """What describes a figure.
 
-    file: Path
-    caption: str
-    identity: str = ""
-    last: bool = False
-
-
-class Draft(NamedTuple):
-    """A figure that has not been written, or None if there is nothing to show."""
+    Attributes:
+        name: Its file name, without an extension.
+        caption: What it shows.
+        result: The identity of the result whose best and worst episodes it shows, if it does.
+        last: Whether it is so long that the report puts it after the others.
+    """
 
     name: str
     caption: str
-    figure: Figure | None
-    identity: str = ""
+    result: str = ""
     last: bool = False
 
+    def png(self, folder: Path) -> Path:
+        """Returns its PNG file in that output folder."""
+        return folder / "figures" / f"{self.name}.png"
 
-def write_figures(report: Report, *, curves_of: Sequence[str] | None = None) -> list[Drawn]:
-    """Writes into `figures/`: everything, or only the curves of the studies with those keys.
 
-    A file of examples that cannot be read joins the report's errors.
+Figures = Iterator[tuple[Drawing, Figure | None]]
+"""Figures as they are drawn. One that has nothing to show is None."""
+
+
+def write_figures(folder: Folder, tables: Sequence[Table], *, curves_only: bool = False) -> list[Drawing]:
+    """Writes into `figures/` the curves of those tables that are studies, and the figures of all the folder's results.
+
+    A file of example episodes that cannot be read is added to the folder's errors.
     """
-    drawn, files = [], {}
+    curved, drawn, files = {run.key for run in folder.studies if run.layout.curve}, [], {}
+    curves = (
+        (Drawing(table.name, table.caption), charts.curve_chart(table)) for table in tables if table.key in curved
+    )
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing|constrained_layout")
-        for drafts in [_curves(report, curves_of)] + [_comparisons(report)] * (curves_of is None):
-            for name, caption, figure, identity, last in drafts:
-                if figure is not None:
-                    for kind, metadata in (("pdf", {"CreationDate": None}), ("png", {})):
-                        figure.savefig(buffer := io.BytesIO(), format=kind, metadata=metadata)
-                        files[f"figures/{name}.{kind}"] = buffer.getvalue()
-                    drawn.append(Drawn(report.folder.path / "figures" / f"{name}.png", caption, identity, last))
-    with locked_output(report.folder.path) as output:
+        for drawing, figure in chain(curves, () if curves_only else _result_figures(folder)):
+            if figure is not None:
+                for kind, metadata in (("pdf", {"CreationDate": None}), ("png", {})):
+                    figure.savefig(buffer := io.BytesIO(), format=kind, metadata=metadata)
+                    files[f"figures/{drawing.name}.{kind}"] = buffer.getvalue()
+                drawn.append(drawing)
+    with locked_output(folder.path) as output:
         output.write(files)
     return drawn
 
 
-def _curves(report: Report, keys: Sequence[str] | None) -> Iterator[Draft]:
-    wanted = {
-        study.key for study in studies_of(report.folder) if study.layout.curve and study.key in (keys or [study.key])
-    }
-    return (
-        Draft(table.name, table.caption, charts.curve_chart(table)) for table in report.tables if table.key in wanted
-    )
+def _result_figures(folder: Folder) -> Figures:
+    for table, all_rows in rows_by_table(folder.results, folder.history).items():
+        for shots in sorted({result.protocol.shots for row in all_rows for result in row.results}):
+            rows, name = [row for row in all_rows if row.with_shots(shots)], f"{table}-{shots}shot"
+            where = f"on {describe_data(rows[0].protocol)}, {shots}-shot"
+            yield Drawing(f"{name}-classes", f"IoU by class {where}."), charts.class_chart(rows, shots)
+            cost = charts.cost_chart(rows, shots, folder.profiles)
+            yield Drawing(f"{name}-cost", f"Accuracy against cost {where}."), cost
+            yield from _episode_figures(folder, rows, shots, name, where)
 
 
-def _comparisons(report: Report) -> Iterator[Draft]:
-    for table, results in by_table(report.folder.results, report.folder.history).items():
-        all_rows = rows_of(results, report.folder.history)
-        for shots in sorted({result.protocol.shots for result in results}):
-            rows, name = [row for row in all_rows if row.at(shots)], f"{table}-{shots}shot"
-            where = f"on {describe_data(results[0].protocol)}, {shots}-shot"
-            yield Draft(f"{name}-classes", f"IoU by class {where}.", charts.class_chart(rows, shots))
-            yield Draft(
-                f"{name}-cost",
-                f"Accuracy against cost {where}.",
-                charts.cost_chart(rows, shots, report.folder.profiles),
-            )
-            yield from _episodes(report, rows, shots, name, where)
-
-
-def _episodes(report: Report, rows: Sequence[Row], shots: int, name: str, where: str) -> Iterator[Draft]:
-    grids: dict[tuple[str, str], dict[str, Examples]] = defaultdict(dict)
-    firsts: dict[tuple[str, str], Result] = {}
+def _episode_figures(folder: Folder, rows: Sequence[Row], shots: int, name: str, where: str) -> Figures:
+    """Yields each result's own pictures, and then a grid of the methods for each list of episodes."""
+    grids: dict[tuple[str, str], tuple[Result, dict[str, Examples]]] = {}
     for row in rows:
-        for result in sorted(row.at(shots), key=lambda result: result.protocol.fold):
-            if (examples := _examples(report, result)) is None:
+        for result in sorted(row.with_shots(shots), key=lambda result: result.protocol.fold):
+            if (examples := _examples(folder, result)) is None:
                 continue
             facts, label = result.protocol, row_name(row, rows)
-            firsts.setdefault(key := (facts.episodes_hash, facts.supports), result)
-            if len(grids[key]) < charts.MOST_ROWS:
-                grids[key].setdefault(label, examples)
-            own, about = (
-                f"{name}-fold{facts.fold}-{slug(result.model.method)}-{result.identity[:6]}",
-                f"{label} {where}, fold {facts.fold}",
-            )
-            yield Draft(
-                f"{own}-agents", f"Activation maps of {about}.", pictures.activation_grid(result, examples), last=True
-            )
-            extremes = pictures.extremes_grid(result, examples)
-            yield Draft(f"{own}-extremes", f"The best and worst episodes of {about}.", extremes, result.identity)
-    for key, methods in grids.items():
-        fold = firsts[key].protocol.fold
-        caption = f"The first episode of each class {where}, fold {fold}, with {key[1]} supports."
-        yield Draft(
-            f"{name}-fold{fold}-{key[1]}-{key[0][:6]}-grid", caption, pictures.qualitative_grid(firsts[key], methods)
-        )
+            _, methods = grids.setdefault((facts.episodes_hash, facts.supports), (result, {}))
+            if len(methods) < charts.MAX_ROWS:
+                methods.setdefault(label, examples)
+            stem = f"{name}-fold{facts.fold}-{slug(result.model.method)}-{result.identity[:6]}"
+            subject = f"{label} {where}, fold {facts.fold}"
+            maps, extremes = pictures.activation_grid(result, examples), pictures.extremes_grid(result, examples)
+            yield Drawing(f"{stem}-agents", f"Activation maps of {subject}.", last=True), maps
+            yield Drawing(f"{stem}-extremes", f"The best and worst episodes of {subject}.", result.identity), extremes
+    for (episodes_hash, supports), (result, methods) in grids.items():
+        stem = f"{name}-fold{result.protocol.fold}-{supports}-{episodes_hash[:6]}"
+        caption = f"The first episode of each class {where}, fold {result.protocol.fold}, with {supports} supports."
+        yield Drawing(f"{stem}-grid", caption), pictures.qualitative_grid(result, methods)
 
 
-def _examples(report: Report, result: Result) -> Examples | None:
-    path = examples_path(report.folder.path, result.identity)
+def _examples(folder: Folder, result: Result) -> Examples | None:
+    path = examples_path(folder.path, result.identity)
     try:
         return Examples.load(path) if path.exists() else None
     except UserError as error:
-        report.errors.append(str(error))
+        folder.errors.append(str(error))
         return None

@@ -1,4 +1,4 @@
-"""Tables as LaTeX that needs only the booktabs and graphicx packages."""
+"""Writes tables as LaTeX that needs only the booktabs and graphicx packages."""
 
 import re
 import unicodedata
@@ -15,32 +15,30 @@ ESCAPES = str.maketrans(
     | {unicodedata.lookup(f"greek small letter {name.replace('mb', 'm')}"): f"$\\{name}$" for name in GREEK.split()}
 )
 UNPRINTABLE = re.compile(r"[^ -~°±²³×À-ÏÑ-ÖØ-Ýß-ïñ-öø-ýÿĆćČčĚěŁłŃńŐőŘřŚśŞşŠšŰűŹ-ž–—‘’“”†…]")
-"""What pdflatex's default fonts lack."""
+"""The characters that pdflatex's default fonts lack."""
 SIGNS = {"yes": r"$\surd$", "no": r"$\times$"}
 
 
 def escape(text: str) -> str:
-    """Text that LaTeX prints as it is. A character that it cannot print is given by its code point."""
+    """Returns LaTeX that prints the text as it is. A character that it cannot print becomes its code point."""
     plain = re.sub("-(?=-)", "-{}", unicodedata.normalize("NFC", text).translate(ESCAPES))
     return UNPRINTABLE.sub(lambda match: f"(U+{ord(match[0]):04X})", plain)
 
 
 def as_latex(table: Table) -> str:
-    """A float, which shrinks to the text's width if it is wider."""
+    """Returns a `table*` float, which shrinks to the page's text width if it is wider."""
     labels, width = len(table.headers), len(table.headers) + len(table.columns)
     body, heading = [], ""
-    for (block, _), lines in groupby(table.lines, key=lambda line: (line.block, line.labels[: table.grouped])):
+    for (block, _), lines in groupby(table.lines, key=lambda line: (line.heading, line.labels[: table.grouped])):
         body.append(r"\midrule")
         if block != heading:
             body.append(_row(rf"\multicolumn{{{width}}}{{l}}{{\textit{{{escape(block.partition('. ')[0])}}}}}"))
             heading = block
-        body += [_line(table, line, repeats=table.grouped and place > 0) for place, line in enumerate(lines)]
+        body += [_line(table, line, repeats=table.grouped and index > 0) for index, line in enumerate(lines)]
     notes = [rf"\textsuperscript{{{mark}}}{escape(note)}" for note, mark in table.footnotes.items()]
-    notes += [
-        escape(rest)
-        for block in dict.fromkeys(line.block for line in table.lines)
-        if (rest := block.partition(". ")[2])
-    ]
+    # A heading's first sentence stands in the table, and the rest under it.
+    remarks = [block.partition(". ")[2] for block in dict.fromkeys(line.heading for line in table.lines)]
+    notes += [escape(remark) for remark in remarks if remark]
     ends = accumulate((span for _, span in table.groups), initial=labels)
     groups = [
         _row(*[""] * labels, *(rf"\multicolumn{{{span}}}{{c}}{{{escape(group)}}}" for group, span in table.groups)),
@@ -71,18 +69,16 @@ def as_latex(table: Table) -> str:
 def _line(table: Table, line: Line, *, repeats: bool) -> str:
     labels = [SIGNS.get(label) or escape(label) for label in line.labels]
     labels[0] = "" if repeats else labels[0]
-    labels[table.marked] += rf"\textsuperscript{{{table.marks(line)}}}" if line.notes else ""
-    return _row(*labels, *map(_figure, table.cells(line)))
+    labels[table.footnote_column] += rf"\textsuperscript{{{table.marks(line)}}}" if line.notes else ""
+    return _row(*labels, *map(_cell, table.cells(line)))
 
 
-def _figure(cell: Cell) -> str:
-    text, interval = (each.replace("-", "$-$") for each in (cell.text, cell.interval))
+def _cell(cell: Cell) -> str:
+    text, interval = (part.replace("-", "$-$") for part in (cell.text, cell.interval))
     ranked = [text or "--", rf"\textbf{{{text}}}", rf"\underline{{{text}}}"][cell.rank]
-    return (
-        rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{ranked}\\[-4pt]{{\tiny{interval.strip()}}}\end{{tabular}}"
-        if interval
-        else ranked
-    )
+    if not interval:
+        return ranked
+    return rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{ranked}\\[-4pt]{{\tiny{interval.strip()}}}\end{{tabular}}"
 
 
 def _row(*cells: str) -> str:

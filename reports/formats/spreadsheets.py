@@ -1,6 +1,7 @@
 """Writes tables, results and profiles as CSV."""
 
 from collections.abc import Sequence
+from itertools import chain
 from math import isnan
 from typing import TYPE_CHECKING, Any
 
@@ -19,18 +20,14 @@ def as_csv(table: Table) -> str:
     """Returns a table with one header row, and its notes and caption in every row. An interval takes two columns."""
     cells = [table.cells(line) for line in table.lines]
     widths = [3 if any(cell.bounds for cell in column) else 1 for column in zip(*cells, strict=True)]
-    titles = [
-        f"{column.group} {column.title}{end}".strip()
-        for column, width in zip(table.columns, widths, strict=True)
-        for end in ("", " low", " high")[:width]
-    ]
+    titles = []
+    for column, width in zip(table.columns, widths, strict=True):
+        titles += [column.full_title + ending for ending in ("", " low", " high")[:width]]
     rows = []
     for line, row in zip(table.lines, cells, strict=True):
-        numbers = [
-            text for cell, width in zip(row, widths, strict=True) for text in (cell.text, *cell.bounds, "", "")[:width]
-        ]
-        remarks = [" ".join(line.notes), line.block or table.caption]
-        rows.append([*map(_as_text, line.labels), *numbers, *map(_as_text, remarks)])
+        padded = [(cell.text, *cell.bounds, "", "")[:width] for cell, width in zip(row, widths, strict=True)]
+        remarks = [" ".join(line.notes), line.heading or table.caption]
+        rows.append([*map(_as_text, line.labels), *chain(*padded), *map(_as_text, remarks)])
     return _csv(new_frame(rows, [*map(_as_text, [*table.headers, *titles]), "Notes", "Measured"]))
 
 

@@ -1,7 +1,7 @@
-"""The table of what methods cost."""
+"""The tables of what methods cost: parameters, work, time and memory."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from registry.profiles import Profile
 from registry.storage import digest
@@ -24,68 +24,52 @@ COSTS: dict[str, tuple[Column, Callable[[Profile], float]]] = {
 }
 
 
-def profile_label(profile: Profile) -> str:
-    """Its title, with the user's changes."""
-    changes = shown_changes(profile.changes)
-    return f"{profile.title} ({', '.join(changes)})" if changes else profile.title
-
-
 def latest_profiles(profiles: Iterable[Profile]) -> list[Profile]:
-    """Of those that a table could not tell apart, as after an edit, only the newest."""
-    return [
-        *{
-            (
-                each.device,
-                each.precision,
-                each.method,
-                each.settings["backbone"],
-                profile_label(each),
-                each.size,
-                each.shots,
-            ): each
-            for each in sorted(profiles, key=lambda profile: profile.created)
-        }.values()
-    ]
+    """Returns the profiles, but only the newest of any that a table would label alike, as after an edit."""
+    latest = {}
+    for profile in sorted(profiles, key=lambda profile: profile.created):
+        latest[profile.device, profile.precision, profile.method, _labels(profile)] = profile
+    return list(latest.values())
 
 
 def cost_tables(profiles: Iterable[Profile]) -> list[Table]:
-    """One table for each device and precision, as times from different ones do not compare."""
+    """Returns a table for each device and precision, as times from different ones cannot be compared."""
     groups = defaultdict(list)
     for profile in latest_profiles(profiles):
         groups[digest([profile.device, profile.precision])].append(profile)
     newest = {key: max(profile.created for profile in group) for key, group in groups.items()}
     names = unique_names(dict.fromkeys(groups, "costs"), newest)
-    tables: list[Table] = []
-    for key, group in groups.items():
-        device, precision = group[0].device, group[0].precision
-        lines = [
-            Line(
-                (backbone_name(each.settings), profile_label(each), str(each.size), str(each.shots)),
-                [Estimate(cost(each)) for _, cost in COSTS.values()],
-                [f"Unlabelled images in an episode: {each.unlabelled}."] * bool(each.unlabelled),
-            )
-            for each in group
-        ]
-        caption = f"The cost of one uncached episode on {device}, in {precision}."
-        if any(round(profile.inspect_ms, 1) for profile in group):
-            caption += " Times include SLIC."
-        caption += " Cached FPS is the rate in batches once every image is encoded."
-        columns, headers = [column for column, _ in COSTS.values()], ("Backbone", "Method", "Input", "K")
-        tables.append(
-            Table(names[key], caption, key, headers, columns, sorted(lines, key=lambda line: line.labels), True)
-        )
-    return tables
+    return [_cost_table(names[key], key, group) for key, group in groups.items()]
 
 
 def component_table(profile: Profile) -> Table:
-    """A method's parameters and work, part by part."""
+    """Returns a table of the parameters and the work of each part of a method."""
     lines = [
-        Line((name,), [Estimate(each) for each in (cost.parameters, cost.learnable, cost.macs / 1e9, cost.flops / 1e9)])
+        Line((name,), list(map(Estimate, (cost.parameters, cost.learnable, cost.macs / 1e9, cost.flops / 1e9))))
         for name, cost in [*profile.components.items(), ("total", profile.total)]
     ]
     counts = [Column("", title, 0, ",.0f") for title in ("Parameters", "Learnable")]
     columns = [*counts, *(Column("", title, 0, ".3f") for title in ("GMACs", "GFLOPs"))]
-    caption = (
-        f"{profile_label(profile)} on {backbone_name(profile.settings)}, {profile.size} pixels, {profile.shots}-shot."
-    )
+    backbone, method, size, shots = _labels(profile)
+    caption = f"{method} on {backbone}, {size} pixels, {shots}-shot."
     return Table(f"components-{profile.identity[:8]}", caption, profile.identity, ("Component",), columns, lines)
+
+
+def _cost_table(name: str, key: str, profiles: Sequence[Profile]) -> Table:
+    lines = []
+    for profile in sorted(profiles, key=_labels):
+        notes = [f"Unlabelled images in an episode: {profile.unlabelled}."] if profile.unlabelled else []
+        lines.append(Line(_labels(profile), [Estimate(cost(profile)) for _, cost in COSTS.values()], notes))
+    caption = f"The cost of one uncached episode on {profiles[0].device}, in {profiles[0].precision}."
+    if any(round(profile.inspect_ms, 1) for profile in profiles):
+        caption += " Times include SLIC."
+    caption += " Cached FPS is the rate in batches once every image is encoded."
+    columns = [column for column, _ in COSTS.values()]
+    return Table(name, caption, key, ("Backbone", "Method", "Input", "K"), columns, lines, grouped=True)
+
+
+def _labels(profile: Profile) -> tuple[str, str, str, str]:
+    """Returns the backbone, the method with its changed settings, the input's side, and K."""
+    changes = shown_changes(profile.changes)
+    method = f"{profile.title} ({', '.join(changes)})" if changes else profile.title
+    return backbone_name(profile.settings), method, str(profile.size), str(profile.shots)

@@ -7,7 +7,7 @@ from reports.tabular.estimates import Estimate, mean_of
 
 
 class Measure(NamedTuple):
-    """One figure of a row.
+    """Names one number of a row.
 
     Attributes:
         benchmark: On which benchmark; empty for the mean over the table's benchmarks.
@@ -24,21 +24,21 @@ class Measure(NamedTuple):
 
 
 Source = Callable[[Measure], Estimate | None]
-"""A row, ours or quoted, as the figures that it has."""
+"""Returns a row's value for a measure, or None if it has none. The row may be ours or a paper's."""
 
 
 def fill_rows(
     sources: Sequence[Source], measures: Sequence[Measure], references: Sequence[int]
 ) -> list[list[Estimate | None]]:
-    """Each row's figures, the derived ones included. A row's gain is over the row whose place `references` gives."""
+    """Returns each row's value for each measure. A row's gain is over the row whose index `references` gives."""
     benchmarks = list(dict.fromkeys(measure.benchmark for measure in measures if measure.benchmark))
 
-    def figure(place: int, measure: Measure) -> Estimate | None:
+    def estimate(index: int, measure: Measure) -> Estimate | None:
         if not measure.benchmark:
-            return mean_of([figure(place, measure._replace(benchmark=name)) for name in benchmarks])
+            return mean_of([estimate(index, measure._replace(benchmark=name)) for name in benchmarks])
         if measure.metric != "gain":
-            return sources[place](measure)
-        own, reference = (sources[each](measure._replace(metric="miou")) for each in (place, references[place]))
-        return own - reference if own and reference and place != references[place] else None
+            return sources[index](measure)
+        own, reference = (sources[row](measure._replace(metric="miou")) for row in (index, references[index]))
+        return own - reference if own and reference and index != references[index] else None
 
-    return [[figure(place, measure) for measure in measures] for place in range(len(sources))]
+    return [[estimate(index, measure) for measure in measures] for index in range(len(sources))]

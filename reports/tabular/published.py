@@ -75,13 +75,13 @@ def quoted_lines(
     heading = f"Quoted from Table {table.number} of {table.source}, not measured here."
     if not comparable:
         heading += " Our rows were measured on other data or under other rules, so no difference is taken."
-    lines = [Line(labels, values, block=heading) for labels, values in theirs.items()]
+    lines = [Line(labels, values, heading=heading) for labels, values in theirs.items()]
     for line in ours if comparable else ():
         if match := theirs.get(line.labels) or theirs.get(("", *line.labels[1:])):
             # Speeds were measured on different devices, and gains may be over different rows.
             gaps = [
                 own - other if own and other and measure.metric not in ("fps", "gain") else None
-                for own, other, measure in zip(line.figures, match, measures, strict=True)
+                for own, other, measure in zip(line.values, match, measures, strict=True)
             ]
-            lines.append(Line(line.labels, gaps, block="Ours minus quoted.", signed=True))
+            lines.append(Line(line.labels, gaps, heading="Ours minus quoted.", signed=True))
     return lines

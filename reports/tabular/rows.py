@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from statistics import stdev
 from typing import Any
 
-from registry.results import Result
+from registry.results import ModelFacts, ProtocolFacts, Result
 from registry.storage import digest
 from reports.frame import format_settings, grouped_by
 from reports.history import NO_HISTORY, History, model_sets
@@ -49,31 +49,41 @@ class Row:
     _estimates: dict[int, Estimate] = field(default_factory=dict, compare=False)
 
     @property
+    def model(self) -> ModelFacts:
+        """What its newest result scored."""
+        return self.results[0].model
+
+    @property
+    def protocol(self) -> ProtocolFacts:
+        """What its newest result was scored on."""
+        return self.results[0].protocol
+
+    @property
     def backbone(self) -> str:
         """The encoder's name."""
-        return backbone_name(self.results[0].model.settings)
+        return backbone_name(self.model.settings)
 
-    def at(self, shots: int) -> list[Result]:
-        """Its results at that K."""
+    def with_shots(self, shots: int) -> list[Result]:
+        """Returns its results at that K."""
         return [result for result in self.results if result.protocol.shots == shots]
 
-    def figure(self, measure: Measure, *, intervals: bool = False) -> Estimate | None:
-        """A fold's mean over seeds, then training seeds; or the mean over folds unless one is missing."""
+    def estimate(self, measure: Measure, *, intervals: bool = False) -> Estimate | None:
+        """Returns the mean over episode seeds, then training seeds, then folds; or None if a fold is missing."""
         if measure.metric == "spread":
-            seeds = {result.model.train_seed for result in self.results}
-            rows = [Row(tuple(each for each in self.results if each.model.train_seed == seed)) for seed in seeds]
-            scores = [each.value for row in rows if (each := row.figure(measure._replace(metric="miou")))]
-            return Estimate(stdev(scores)) if len(scores) > 1 else None
+            miou = measure._replace(metric="miou")
+            scores = [Row(tuple(group)).estimate(miou) for group in grouped_by(self.results, "train_seed").values()]
+            values = [score.value for score in scores if score]
+            return Estimate(stdev(values)) if len(values) > 1 else None
         if measure.fold is None:
-            folds = range(self.results[0].protocol.folds) if self.results else ()
-            return mean_of([self.figure(measure._replace(fold=fold), intervals=intervals) for fold in folds])
+            folds = range(self.protocol.folds) if self.results else ()
+            return mean_of([self.estimate(measure._replace(fold=fold), intervals=intervals) for fold in folds])
         trainings = defaultdict(list)
-        for result in self.at(measure.shots):
+        for result in self.with_shots(measure.shots):
             if result.protocol.fold == measure.fold:
-                trainings[result.model.train_seed].append(self._estimate(result, measure.metric, intervals))
+                trainings[result.model.train_seed].append(self._score(result, measure.metric, intervals))
         return mean_of([mean_of(draws) for draws in trainings.values()])
 
-    def _estimate(self, result: Result, metric: str, intervals: bool) -> Estimate | None:
+    def _score(self, result: Result, metric: str, intervals: bool) -> Estimate | None:
         if metric != "miou" or not intervals:
             value = result.similarity if metric == "similarity" else getattr(result.scores, metric)
             return None if value is None else Estimate(value)
@@ -81,47 +91,43 @@ class Row:
             self._estimates[id(result)] = Estimate.of_miou(result)
         return self._estimates[id(result)]
 
-    def sample(self) -> str:
-        """A sentence on the episodes that a cell rests on."""
-        seeds = self.seeds()
+    def episodes_note(self) -> str:
+        """Returns a sentence that says how many episodes and which seeds a cell averages."""
+        seeds = self._seeds()
         draws = f"mean over seeds {seeds}" if " " in seeds else f"seed {seeds}"
         return f"{len(self.results[0].counts):,} episodes a fold, {draws}."
 
-    def averaged(self) -> list[str]:
-        """A note on its training seeds, if there are several."""
-        seeds = self.seeds(training=True)
-        return [f"Mean over training seeds {seeds}."] if " " in seeds else []
-
     def notes(self) -> list[str]:
-        """What a reader must know before comparing this row with another."""
-        return [*dict.fromkeys(note for result in self.results for note in _notes(result)), *self.warnings]
+        """Returns its footnotes: what a reader must know before comparing it with another row."""
+        notes = [*dict.fromkeys(note for result in self.results for note in _notes(result)), *self.warnings]
+        seeds = self._seeds(training=True)
+        return [*notes, f"Mean over training seeds {seeds}."] if " " in seeds else notes
 
-    def seeds(self, *, training: bool = False) -> str:
-        """The draws of episodes, or the training seeds, that its cells average; cell by cell where they differ."""
+    def _seeds(self, *, training: bool = False) -> str:
+        """Returns the episode seeds or the training seeds that its cells average, cell by cell if they differ."""
         cells = defaultdict(set)
         for result in self.results:
-            cells[result.protocol.shots, result.protocol.fold, 0 if training else result.model.train_seed].add(
-                result.model.train_seed if training else result.protocol.seed
-            )
+            facts, train_seed = result.protocol, result.model.train_seed
+            cells[facts.shots, facts.fold, 0 if training else train_seed].add(train_seed if training else facts.seed)
         lists = [" ".join(map(str, sorted(seeds))) for _, seeds in sorted(cells.items())]
         return lists[0] if len(set(lists)) == 1 else " / ".join(lists)
 
 
 def backbone_name(settings: Mapping[str, Any]) -> str:
-    """The encoder's name in tables. An mmsegmentation backbone goes without the config that follows its name."""
+    """Returns the encoder's name in tables, without the config that follows an mmsegmentation backbone's name."""
     return BACKBONES.get(name := settings["backbone"], name.partition(" {")[0])
 
 
 def row_name(row: Row, rows: Sequence[Row]) -> str:
-    """Its label, with its backbone if the rows differ in that."""
+    """Returns a row's label, followed by its backbone unless all of `rows` have the same one."""
     return row.label if all(other.backbone == row.backbone for other in rows) else f"{row.label}, {row.backbone}"
 
 
 def rows_of(results: Iterable[Result], history: History = NO_HISTORY) -> list[Row]:
-    """Groups one table's results into labelled rows, by backbone and then by name. Models are never mixed."""
+    """Returns one table's results as a labelled row for each model, sorted by backbone and then by label."""
     newest_first = sorted(results, key=lambda result: (history.last_used(result), result.identity), reverse=True)
     latest_code = {result.model.method: result.model.code for result in reversed(newest_first) if result.model.code}
-    namesakes = defaultdict(list)
+    same_name = defaultdict(list)
     for settings, group in grouped_by(newest_first, "variant").items():
         model = group[0].model
         for number, model_set in enumerate(model_sets(group, history)):
@@ -129,36 +135,28 @@ def rows_of(results: Iterable[Result], history: History = NO_HISTORY) -> list[Ro
             if model.code not in ("", latest_code.get(model.method)):
                 warnings.append("A later run of this method used other code.")
             if model_set.replaced:
-                warnings.append("Its checkpoints or masks have since been replaced.")
+                warnings.append("A later run scored other checkpoints or masks in its place.")
             members = sorted(model_set.results.values(), key=lambda result: result.provenance.created, reverse=True)
             variant = digest([settings, number]) if number else settings
             row = Row(tuple(members), variant=variant, source=model_set.source, warnings=tuple(warnings))
-            namesakes[row.backbone, *_plain_label(row)].append(row)
+            weak = [] if row.protocol.supports == "dense" else [row.protocol.supports]
+            same_name[row.backbone, row.model.title, *weak, *shown_changes(model.changes)].append(row)
     labelled = [
         replace(row, label=label)
-        for (_, title, *details), rows in namesakes.items()
+        for (_, title, *details), rows in same_name.items()
         for row, label in _labelled(rows, title, details)
     ]
     return sorted(labelled, key=lambda row: (row.backbone, row.label))
 
 
 def shown_changes(changes: Mapping[str, Any]) -> list[str]:
-    """The user's changes for a label. The backbone has a column of its own."""
+    """Returns the changed settings that a label shows: all but the backbone, which has its own column."""
     return format_settings({key: value for key, value in changes.items() if key != "backbone"})
-
-
-def _plain_label(row: Row) -> list[str]:
-    model, supports = row.results[0].model, row.results[0].protocol.supports
-    return [
-        model.title,
-        *[supports] * (supports != "dense"),
-        *shown_changes(model.changes),
-    ]
 
 
 def _descriptions(row: Row) -> list[str]:
     """Returns what may tell a row from others with its label, the most telling first."""
-    result, model = row.results[0], row.results[0].model
+    result, model = row.results[0], row.model
     return [
         model.method,
         model.origin,
@@ -191,10 +189,10 @@ def _labelled(rows: Sequence[Row], title: str, details: list[str], level: int = 
 def _notes(result: Result) -> Iterable[str]:
     model = result.model
     if model.unlabelled:
-        source = (
-            "known to hold the episode's class" if model.unlabelled_source == "class" else "from anywhere in the split"
-        )
-        yield f"Also uses up to {model.unlabelled} unlabelled image{'s' * (model.unlabelled > 1)} {source}."
+        images = "images" if model.unlabelled > 1 else "image"
+        by_class = model.unlabelled_source == "class"
+        source = "known to hold the episode's class" if by_class else "from anywhere in the split"
+        yield f"Also uses up to {model.unlabelled} unlabelled {images} {source}."
     if model.origin == "untrained":
         yield "Not trained."
     elif model.recipe == "quick":

@@ -1,4 +1,4 @@
-"""A table, whatever its subject and its format."""
+"""The `Table` that every builder returns and every format renders."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ from reports.tabular.estimates import Estimate
 
 
 class Column(NamedTuple):
-    """A column of figures.
+    """A column of numbers.
 
     Attributes:
         group: The heading that it shares with its neighbours, if any.
-        title: Its own.
+        title: Its own heading.
         better: 1 if higher is better, -1 if lower is, and 0 if it is not ranked.
-        style: The format of its figures.
+        style: The format specification of its numbers.
     """
 
     group: str
@@ -25,27 +25,32 @@ class Column(NamedTuple):
     better: int = 1
     style: str = ".2f"
 
+    @property
+    def full_title(self) -> str:
+        """The group's heading and its own, for a format with one row of headings."""
+        return f"{self.group} {self.title}".strip()
+
 
 class Line(NamedTuple):
-    """A row.
+    """A row as it is printed.
 
     Attributes:
         labels: The text that describes it.
-        figures: One for each column, or None.
+        values: One for each column; None leaves the cell empty.
         notes: Its footnotes.
-        block: For a row that is not our measurement, the heading that says what it is. Such a row is never ranked.
-        signed: Whether its figures are differences.
+        heading: What kind of row it is, if it is not our measurement. Such a row is never ranked.
+        signed: Whether its values are differences, which show their sign.
     """
 
     labels: tuple[str, ...]
-    figures: Sequence[Estimate | None]
+    values: Sequence[Estimate | None]
     notes: Sequence[str] = ()
-    block: str = ""
+    heading: str = ""
     signed: bool = False
 
 
 class Cell(NamedTuple):
-    """A figure as it is shown: its text, its interval's bounds if it has them, and 1 if it is best or 2 if second."""
+    """A formatted number, with its interval's bounds if it has any. Its rank is 1 if it is best, and 2 if second."""
 
     text: str = ""
     bounds: tuple[str, ...] = ()
@@ -59,14 +64,14 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """Labelled rows of figures.
+    """Labelled rows of numbers.
 
     Attributes:
         name: Its file name, without an extension.
         caption: What was measured.
-        key: What its results or its study's runs share.
-        headers: The titles of the labels.
-        columns: Those of the figures.
+        key: A digest that identifies it, whatever its name.
+        headers: The titles of the columns that hold the rows' labels.
+        columns: The columns that hold their values.
         lines: The rows.
         grouped: Whether neighbours with the same first label form a group.
         ranked: Whether its rows were measured alike, so that a best one can be marked.
@@ -85,7 +90,7 @@ class Table:
     def footnotes(self) -> dict[str, str]:
         """The mark of each note: a, b, … z, aa, bb and so on."""
         notes = dict.fromkeys(note for line in self.lines for note in line.notes)
-        return {note: ascii_lowercase[place % 26] * (1 + place // 26) for place, note in enumerate(notes)}
+        return {note: ascii_lowercase[index % 26] * (1 + index // 26) for index, note in enumerate(notes)}
 
     @property
     def groups(self) -> list[tuple[str, int]]:
@@ -94,34 +99,34 @@ class Table:
         return spans if any(group for group, _ in spans) else []
 
     @cached_property
-    def marked(self) -> int:
-        """Which label carries a line's marks: the method's, or else the last."""
+    def footnote_column(self) -> int:
+        """The index of the label that carries footnote marks: the method's, or else the last."""
         return self.headers.index("Method") if "Method" in self.headers else len(self.headers) - 1
 
     def marks(self, line: Line) -> str:
-        """The marks of a line's notes."""
+        """Returns the footnote marks of a line, such as `a,c`."""
         return ",".join(sorted((self.footnotes[note] for note in set(line.notes)), key=lambda mark: (len(mark), mark)))
 
     def cells(self, line: Line) -> list[Cell]:
-        """A line's figures. Those that are shown as equal are ranked as equal."""
+        """Returns a line's formatted values. Values that print alike share a rank."""
         cells = []
-        for column, podium, figure in zip(self.columns, self._podiums, line.figures, strict=True):
-            if figure is None:
+        for column, best, estimate in zip(self.columns, self._best_two, line.values, strict=True):
+            if estimate is None:
                 cells.append(Cell())
                 continue
             style = "+" + column.style.lstrip("+") if line.signed else column.style
-            text = format(figure.value, style)
-            rank = podium.index(text) + 1 if text in podium and not line.block else 0
-            cells.append(Cell(text, tuple(format(bound, style) for bound in figure.interval or ()), rank))
+            text = format(estimate.value, style)
+            rank = best.index(text) + 1 if text in best and not line.heading else 0
+            cells.append(Cell(text, tuple(format(bound, style) for bound in estimate.interval or ()), rank))
         return cells
 
     @cached_property
-    def _podiums(self) -> list[list[str]]:
-        podiums = []
-        for place, column in enumerate(self.columns):
-            ours = [
-                figure for line in self.lines if column.better and not line.block and (figure := line.figures[place])
-            ]
-            texts = sorted({format(each.value, column.style) for each in ours}, key=float, reverse=column.better > 0)
-            podiums.append(texts[:2] if self.ranked and len(texts) > 1 else [])
-        return podiums
+    def _best_two(self) -> list[list[str]]:
+        """Each column's best and second-best values as they are printed; none if the column is not ranked."""
+        best = []
+        for index, column in enumerate(self.columns):
+            ours = [line.values[index] for line in self.lines if not line.heading]
+            texts = {format(estimate.value, column.style) for estimate in ours if estimate}
+            ranked = self.ranked and column.better and len(texts) > 1
+            best.append(sorted(texts, key=float, reverse=column.better > 0)[:2] if ranked else [])
+        return best
