@@ -68,7 +68,7 @@ class ModelSet:
     Attributes:
         results: By identity, fold and seed, as two seeds may draw the same episodes.
         source: The `--checkpoint` or `--masks` that it was last scored from.
-        replaced: Whether a later command found other weights or masks at that path.
+        replaced: Whether a later command scored other weights or masks from that path.
     """
 
     results: dict[tuple[str, int, int], Result] = field(default_factory=dict)
@@ -104,7 +104,10 @@ def model_sets(results: Sequence[Result], history: History) -> list[ModelSet]:
     A result is in two sets if both hold its file, as when only another fold's checkpoint was replaced.
     """
     if results[0].model.origin in SUPPLIED:
-        return _supplied_sets(results, history)
+        supplied = _supplied_sets(results, history)
+        return sorted(
+            supplied, key=lambda known: sorted(result.provenance.created for result in known.results.values())
+        )
     sets: list[ModelSet] = []  # We trained these alike, so the newest set takes the newest result of each fold.
     for result in sorted(results, key=lambda result: (history.last_used(result), result.identity), reverse=True):
         if (target := next((known for known in sets if known.agrees_with(result)), None)) is None:

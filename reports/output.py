@@ -143,7 +143,7 @@ class Output:
         kept = {path: known for path, known in self.manifest.files.items() if path not in (*changed, *removed)}
         # If the command is killed in between, the files that the manifest then lacks are known by their signatures.
         self._save(Manifest(files=kept, tables=self.manifest.tables))
-        for path, content in changed.items():
+        for path, content in sorted(changed.items()):  # a PDF before the PNG that it identifies
             with atomic(self.folder / path) as scratch:
                 scratch.write_bytes(content)
         for path in removed:

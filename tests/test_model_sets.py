@@ -163,11 +163,21 @@ def test_our_checkpoints_from_two_trainings(bench, tmp_path):
     for seed, name in enumerate("ab"):
         bench.run("baseline", folds=[0, 1], train_seeds=[seed], out=tmp_path / name)
 
-    def supply(name, fold):
+    def supply(name, fold, path=None):
         (file,) = tmp_path.glob(f"{name}/checkpoints/*/*fold{fold}*/*/weights.safetensors")
         unset = dict.fromkeys(bench.options("baseline")["settings"], ...)
-        return f"{bench.run('baseline', unset, checkpoint=str(file), folds=[fold])[0].scores.miou:.2f}"
+        checkpoint = str(path or file)
+        return f"{bench.run('baseline', unset, checkpoint=checkpoint, folds=[fold])[0].scores.miou:.2f}"
+
+    def table():
+        return {(row["1-shot Fold-0"], row["1-shot Fold-1"]) for row in read_csv(bench.out / "tables/isaid.csv")}
 
     first, second, other = supply("a", 0), supply("a", 1), supply("b", 1)
-    table = read_csv(bench.out / "tables/isaid.csv")
-    assert [(row["1-shot Fold-0"], row["1-shot Fold-1"]) for row in table] == [(first, second), ("", other)]
+    assert table() == {(first, second), ("", other)}
+
+    shutil.rmtree(bench.out)
+    for name, fold in (("a", 0), ("b", 1)):  # every file is replaced, and only the other fold is scored
+        for number, file in enumerate(sorted(tmp_path.glob(f"{name}/checkpoints/*/*/*/weights.safetensors"))):
+            shutil.copy(file, tmp_path / f"fold{number}.safetensors")
+        supply(name, fold, tmp_path / "fold{fold}.safetensors")
+    assert table() == {(first, ""), ("", other)}

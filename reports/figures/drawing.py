@@ -63,7 +63,7 @@ def write_figures(folder: Folder, tables: Sequence[Table], *, curves_only: bool 
         warnings.filterwarnings("ignore", "Glyph .* missing|constrained_layout")
         for drawing, figure in chain(curves, () if curves_only else _result_figures(folder)):
             if figure is not None:
-                for kind, metadata in (("pdf", {"CreationDate": None}), ("png", {})):
+                for kind, metadata in (("png", {}), ("pdf", {"CreationDate": None})):
                     figure.savefig(buffer := io.BytesIO(), format=kind, metadata=metadata)
                     files[f"figures/{drawing.name}.{kind}"] = buffer.getvalue()
                 drawn.append(drawing)
