@@ -12,7 +12,7 @@ from protocols.options import Options
 from registry import IGNORE
 from registry.errors import NoData, UserError
 from registry.storage import slug, write_text
-from reports.terminal import aligned
+from reports.formats.terminal import aligned
 
 if TYPE_CHECKING:
     from protocols.folds import Fold

@@ -9,9 +9,10 @@ from protocols.arguments import MANY, add_options, new_parser, perform, several
 from protocols.options import REPEATS, Options
 from registry import UserError
 from registry.profiles import Profile
-from reports.costs import component_table, cost_tables
+from reports.formats.terminal import as_text
+from reports.output import check_writable
 from reports.tables import write_tables
-from reports.terminal import as_text
+from reports.tabular.costs import component_table, cost_tables
 
 OPTIONS = ("recipe", "backbone", "settings", "precision", "device", "batch_size", "out")
 
@@ -45,12 +46,13 @@ def profile(
             plan = make_plan(method, protocol.terms, recipe, given.overrides)
             models.append((Model(plan, protocol.shots, len(base)), protocol.benchmark.name))
     check_known(given.overrides, [model.plan for model, _ in models])
+    check_writable(given.out, ["components.csv"], ["costs"])
 
     from protocols.costs import new_profile
 
     given.out.mkdir(parents=True, exist_ok=True)
     profiles = [new_profile(model, benchmark, given, repeats) for model, benchmark in models]
-    write_tables(given.out).warn_of_faults()
+    write_tables(given.out).warn_of_errors()
     return profiles
 
 

@@ -1,17 +1,21 @@
 """Trains what is missing, evaluates, and writes tables."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from protocols import team
 from protocols.arguments import MANY, add_options, new_parser, perform, several
 from protocols.options import Options
 from registry import BENCHMARKS, METHODS, UserError
-from registry.results import Result
-from reports.comparison import Style, table_key, tables_of
+from registry.results import ProtocolFacts, Result
+from registry.studies import COST_COLUMNS, Layout, study_name
+from reports.formats.terminal import as_text, intervals_text
+from reports.frame import table_key
+from reports.output import PAGE, check_writable
 from reports.tables import write_tables
-from reports.terminal import as_text, intervals_text
+from reports.tabular.comparison import Style, table_name, tables_of
 
 
 def run(
@@ -38,22 +42,55 @@ def run(
         UserError: With the cause and the remedy.
     """
     from protocols.experiment import finish, jobs_for
+    from protocols.recording import now, save_invocation
+    from protocols.supplied import find_checkpoint
 
     given, methods, protocols, keys = Options.parse(options), several(methods), several(protocols), list[str]()
+    started, template = now(), given.checkpoint or ""
     if study:
         from protocols.studies.running import run_studies
 
-        results, keys = run_studies(several(study), methods, protocols, given)
+        results, keys = run_studies(several(study), methods, protocols, given, check_output)
     elif methods and protocols:
-        results = finish(jobs_for(methods, protocols, given), given)
+        jobs = jobs_for(methods, protocols, given)
+        check_output(given, [job.fold.facts(job.lists[0]) for job in jobs])
+        results = finish(jobs, given)
     else:
         raise UserError(
             "Give --method and --protocol, for example --method agmtr --protocol demo-1shot, or give --study. "
             "--list shows them."
         )
+
+    def checkpoint_of(result: Result) -> Path:
+        return find_checkpoint(template, result.model.method, result.protocol.fold)[0]
+
     if team.LEADS:
+        save_invocation(given.out, started, results, template, checkpoint_of)
         tabulate(results, given, studies=keys, show=show)
     return results
+
+
+def check_output(
+    options: Options, scored: Sequence[ProtocolFacts], studies: Mapping[str, Layout] | None = None
+) -> None:
+    """Refuses, before any work is done, an output folder in which `tabulate` would replace a file of the user's.
+
+    Args:
+        options: The command's.
+        scored: What it is about to score on.
+        studies: The layouts of its studies, by name.
+    """
+    files, tables = ["results.csv", "classes.csv"], [table_name(facts) for facts in scored]
+    if options.report:
+        files.append(PAGE)
+    for name, layout in (studies or {}).items():
+        tables.append(study_name(name))
+        if layout.curve:
+            files += [f"figures/{study_name(name)}.{extension}" for extension in ("pdf", "png")]
+        if {*layout.columns} & {*COST_COLUMNS}:
+            files.append("components.csv")
+            tables.append("costs")
+    check_writable(options.out, files, tables, figures=options.report)
 
 
 def tabulate(results: Sequence[Result], options: Options, *, studies: Sequence[str] = (), show: bool) -> None:
@@ -68,12 +105,15 @@ def tabulate(results: Sequence[Result], options: Options, *, studies: Sequence[s
         write_page(report)
         files.append(f"Report: {out / 'report.html'}")
     elif studies:
-        from reports.figures import write_figures
+        from reports.figures.drawing import write_figures
 
-        files += [f"Figure: {each.file} and .pdf" for each in write_figures(report, curves_of=studies)]
-    report.warn_of_faults()
+        files += [
+            f"Figure: {curve.png(out)} and .pdf" for curve in write_figures(report.folder, written, curves_only=True)
+        ]
+    report.warn_of_errors()
     if show:
-        tables = written if studies else tables_of(results, Style(options.intervals, options.published))
+        style = Style(options.intervals, options.published)
+        tables = written if studies else tables_of(results, style, report.folder.history)
         texts = [*map(as_text, tables), "" if studies or options.intervals else intervals_text(results)]
         print("\n" + "\n\n".join(filter(None, texts)), "", *files, f"Every score: {out / 'results.csv'}", sep="\n")
 

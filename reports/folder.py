@@ -4,46 +4,50 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from registry import UserError
+from registry.invocations import Invocation
 from registry.profiles import Profile
 from registry.results import Result
 from registry.storage import Stored, bulk_loading
 from registry.studies import StudyRun
+from reports.history import History
 
 Kind = TypeVar("Kind", bound=Stored)
 
 
 class Folder(NamedTuple):
-    """Every readable file, once for each identity, and a message for each one that is not."""
+    """An output folder's records, without duplicates, and an error message for each file that cannot be read."""
 
     path: Path
     results: list[Result]
     profiles: list[Profile]
     studies: list[StudyRun]
-    faults: list[str]
+    history: History
+    errors: list[str]
 
 
 def read_folder(path: Path) -> Folder:
-    """Reads `results`, `profiles` and `studies`, with any folders that were copied into them."""
-    faults: list[str] = []
-    results = {
-        (each.identity, each.protocol.fold, each.protocol.seed): each
-        for each in _read(Result, path / "results", faults)
-    }
-    profiles = {each.identity: each for each in _read(Profile, path / "profiles", faults)}
+    """Reads `results`, `profiles`, `studies` and `invocations`, with any folders that were copied into them."""
+    errors: list[str] = []
+    results = {}
+    for result in _read(Result, path / "results", errors):
+        results[result.identity, result.protocol.fold, result.protocol.seed] = result
+    profiles = {profile.identity: profile for profile in _read(Profile, path / "profiles", errors)}
     if not results and not profiles:
         nothing = f"{path / 'results'} holds no readable result. Give the --out folder of a finished run."
-        raise UserError(" ".join([nothing, *faults]))
-    return Folder(path, [*results.values()], [*profiles.values()], _read(StudyRun, path / "studies", faults), faults)
+        raise UserError(" ".join([nothing, *errors]))
+    studies = _read(StudyRun, path / "studies", errors)
+    history = History(_read(Invocation, path / "invocations", errors))
+    return Folder(path, [*results.values()], [*profiles.values()], studies, history, errors)
 
 
 @bulk_loading()
-def _read(kind: type[Kind], folder: Path, faults: list[str]) -> list[Kind]:
+def _read(kind: type[Kind], folder: Path, errors: list[str]) -> list[Kind]:
     records = []
     for file in sorted(folder.rglob("[!.]*.json")):
         try:
             records.append(kind.load(file))
         except UserError as error:
-            faults.append(str(error))
+            errors.append(str(error))
         except OSError as error:
-            faults.append(f"{file} cannot be read ({error.strerror}). Restore it, or move it away.")
+            errors.append(f"{file} cannot be read ({error.strerror}). Restore it, or move it away.")
     return records

@@ -6,12 +6,12 @@ import json
 
 import pytest
 
-from reports.comparison import tables_of
-from reports.latex import as_latex
-from reports.markdown import as_markdown
-from reports.spreadsheets import as_csv, results_csv
+from reports.formats.latex import as_latex
+from reports.formats.markdown import as_markdown
+from reports.formats.spreadsheets import as_csv, results_csv
+from reports.formats.terminal import as_text
 from reports.tables import main
-from reports.terminal import as_text
+from reports.tabular.comparison import tables_of
 from tests.results import REVIEWED, result, showcase
 
 
@@ -56,8 +56,8 @@ def test_different_models_are_never_averaged(difference):
     "difference", [{"data_hash": "f"}, {"validation": True}, {"changes": {"min_area": 1}}], ids=str
 )
 def test_other_data_or_rules_get_a_table_of_their_own(difference):
-    first, second = tables_of([result(50, protocol=difference), result(40, age=1)])
-    assert (first.name, first.lines[0].figures[0].value, second.lines[0].figures[0].value) == ("isaid", 40, 50)
+    second, first = tables_of([result(50, age=1, protocol=difference), result(40)])
+    assert (first.name, first.lines[0].values[0].value, second.lines[0].values[0].value) == ("isaid", 40, 50)
     assert second.name != first.name
 
 
