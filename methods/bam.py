@@ -70,6 +70,7 @@ class BAM(PriorGuided):
     """BAM (Lang et al., CVPR 2022): a meta learner, corrected by a PSPNet that knows the base classes."""
 
     title = "BAM"
+    version = 1
     Settings = GuidedSettings
     parts = {"base": PSPNet}  # noqa: RUF012
 

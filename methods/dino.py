@@ -155,6 +155,7 @@ class Dino(Method):
     """Two-way prototype matching on a frozen DINOv2, refined by the query's own affinities. No training."""
 
     title = "DINO matching"
+    version = 1
     Settings = DinoSettings
     settings: DinoSettings
 

@@ -110,6 +110,7 @@ class FPTrans(Method):
     """FPTrans (Zhang et al., NeurIPS 2022): a ViT prompted by the support, and a linear head of proxies."""
 
     title = "FPTrans"
+    version = 1
     Settings = FPTransSettings
 
     def __init__(self, settings: FPTransSettings, task: Task) -> None:

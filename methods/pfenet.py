@@ -35,6 +35,7 @@ class PFENet(PriorGuided):
     """PFENet (Tian et al., TPAMI): a training-free prior mask and multi-scale feature enrichment."""
 
     title = "PFENet"
+    version = 1
     Settings = PFENetSettings
 
     def __init__(self, settings: PFENetSettings, task: Task) -> None:

@@ -17,6 +17,7 @@ class Proto(Method):
     """One target and one background prototype on a frozen ViT, matched by cosine. No training."""
 
     title = "Prototype"
+    version = 1
     Settings = GridSettings
 
     def __init__(self, settings: GridSettings, task: Task) -> None:

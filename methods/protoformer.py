@@ -53,6 +53,7 @@ class ProtoFormer(Narrow):
     """ProtoFormer (Cao et al.): the prototype is a transformer's query, and then a dynamic kernel."""
 
     title = "ProtoFormer"
+    version = 1
     Settings = NarrowSettings
 
     def __init__(self, settings: NarrowSettings, task: Task) -> None:

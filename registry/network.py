@@ -54,9 +54,17 @@ class Encoder(nn.Module, ABC):
 
 
 class Network(nn.Module, ABC):
-    """A module with settings and an input frame. Its constructor reads no file and downloads nothing."""
+    """A module with settings and an input frame. Its constructor reads no file and downloads nothing.
+
+    Attributes:
+        Settings: The record class of its settings.
+        version: Identifies what a built-in network computes, so that checkpoints and results outlive edits to its code.
+            Each declares its own, from 1, and raises it when its scores or losses change; `tests/methods` holds it to
+            its stored outputs. A plug-in needs none, as it is identified by its files.
+    """
 
     Settings: ClassVar[Any] = NetworkSettings
+    version: ClassVar[int] = 0
 
     def __init__(self, settings: Any, task: Task) -> None:
         super().__init__()

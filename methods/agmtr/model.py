@@ -39,6 +39,7 @@ class Baseline(Method):
     """AgMTR's baseline: its encoder and upsampler, trained, with one target and one background prototype."""
 
     title = "Baseline"
+    version = 1
     Settings: ClassVar[type[BaselineSettings]] = BaselineSettings
 
     def __init__(self, settings: BaselineSettings, task: Task) -> None:
@@ -134,6 +135,7 @@ class AgMTR(Baseline):
     """AgMTR (Bi et al., IJCV): agents mined from the support, unlabelled and query images."""
 
     title = "AgMTR"
+    version = 1
     Settings = AgMTRSettings
 
     def __init__(self, settings: AgMTRSettings, task: Task) -> None:

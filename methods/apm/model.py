@@ -53,6 +53,7 @@ class APM(Narrow):
     """APM (Chen et al., IJCAI 2024), in our reading: features and prototype refine each other, twice."""
 
     title = "APM"
+    version = 1
     Settings = APMSettings
     parts = {"base": PSPNet}  # noqa: RUF012
 

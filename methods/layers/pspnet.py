@@ -77,6 +77,8 @@ class PyramidHead(nn.Module):
 class PSPNet(Segmenter):
     """BAM's base learner."""
 
+    version = 1
+
     def __init__(self, settings: NetworkSettings, task: Task) -> None:
         super().__init__(settings, task)
         self.encoder = CNN(settings)
