@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from methods.layers.cnn import import_backbone, to_maps
 from methods.layers.convs import PriorMerge, classifier, concatenate, conv, conv_relu, double_conv, favour_prior
 from methods.layers.guided import QUICK, QUICK_SETTINGS, WIDTH, GuidedSettings, PriorGuided, paper_settings, paper_stage
-from methods.layers.linear import linear
 from methods.layers.losses import cross_entropy
 from methods.layers.pretrained import renamed
-from methods.layers.prior import prior_mask
+from methods.layers.prior import InnerProducts, prior_mask
 from methods.layers.pspnet import PSPNet, PyramidHead, base_stages
 from registry import METHODS, UserError
 from registry.method import Episodes, Features, Imported, Prediction, Target
@@ -27,12 +26,11 @@ RELEASED_NAMES = {
 }
 
 
-def gram(second: Tensor) -> Tensor:
+def gram(second: Tensor, inner_products: InnerProducts) -> Tensor:
     """The `(N, C, C)` float32 cosines between the channels of `(N, h, w, C)` features."""
     with torch.autocast(second.device.type, enabled=False):
-        products = torch.stack(
-            [linear(channels, channels) for channels in second.flatten(1, 2).mT.float().contiguous()]
-        )
+        images = second.flatten(1, 2).mT.float().contiguous()
+        products = torch.stack([inner_products(channels, channels) for channels in images])
         lengths = products.diagonal(dim1=1, dim2=2).sqrt()
         return products / (lengths[:, :, None] * lengths[:, None] + 1e-7)
 
@@ -110,17 +108,18 @@ class BAM(PriorGuided):
         return self
 
     def as_query(self, features: Features) -> Features:
-        query = super().as_query(features)
-        return query | {"gram": gram(features["second"]), "base_logits": self.base_head(to_maps(query["high"]))}
+        query = super().as_query(features) | {"gram": gram(features["second"], self.inner_products)}
+        return query | {"base_logits": self.base_head(to_maps(query["high"]))}
 
     def as_support(self, features: Features, masks: Tensor) -> Features:
-        return super().as_support(features, masks) | {"gram": gram(features["second"])}
+        return super().as_support(features, masks) | {"gram": gram(features["second"], self.inner_products)}
 
     def segment(self, episodes: Episodes) -> Prediction:
         query, supports = episodes.query, episodes.supports
         differences = (query["gram"][:, None] - supports["gram"]).norm(dim=(2, 3)) / query["gram"].shape[-1]
         weights = self.shot_weights(differences)
-        prior = (weights[..., None, None] * prior_mask(query["high"], supports["high"])).sum(dim=1, keepdim=True)
+        priors = prior_mask(query["high"], supports["high"], self.inner_products)
+        prior = (weights[..., None, None] * priors).sum(dim=1, keepdim=True)
         prototype = (weights[..., None] * supports["prototype"]).sum(dim=1)
         fused = self.res1_meta(self.aspp(self.init_merge(concatenate(to_maps(query["narrow"]), prototype, prior))))
         meta = self.cls_meta(fused + self.res2_meta(fused)).float()

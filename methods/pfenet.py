@@ -57,7 +57,7 @@ class PFENet(PriorGuided):
 
     def segment(self, episodes: Episodes) -> Prediction:
         query, supports = episodes.query, episodes.supports
-        prior = prior_mask(query["high"], supports["high"]).mean(dim=1, keepdim=True)
+        prior = prior_mask(query["high"], supports["high"], self.inner_products).mean(dim=1, keepdim=True)
         enriched, inner = self.enrichment(to_maps(query["narrow"]), supports["prototype"].mean(dim=1), prior)
         extras = {"prior": prior}
         if self.training:

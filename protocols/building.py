@@ -10,6 +10,7 @@ from protocols import checkpoints
 from protocols.jobs import Model
 from protocols.plans import StagePlan
 from protocols.released import import_checkpoint
+from protocols.runtime.acceleration import accelerate
 from protocols.slots import Slot
 from registry import METHODS
 from registry.fingerprint import check_imported
@@ -25,7 +26,7 @@ def blank(model: Model, stage: StagePlan | None = None) -> Any:
         cls, settings = cls if stage.episodic else cls.parts[stage.name], stage.settings
     base_classes = len(model.header.classes) if model.header else model.plan.base_classes or model.base_classes
     torch.manual_seed(model.seed % 2**63)
-    return cls(cls.Settings.parse(settings), Task(model.shots, base_classes))
+    return accelerate(cls(cls.Settings.parse(settings), Task(model.shots, base_classes)))
 
 
 def pretrained(network: Any) -> Any:

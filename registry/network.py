@@ -76,6 +76,11 @@ class Network(nn.Module, ABC):
         """How images are resized for this network."""
         return Frame(self.settings.size)
 
+    @staticmethod
+    def inner_products(rows: Tensor, others: Tensor) -> Tensor:
+        """Returns `(…, n, m)` from `(…, n, C)` and `(m, C)`. The harness makes it faster than `@` on some CPUs."""
+        return nn.functional.linear(rows, others)
+
     def encoders(self) -> Iterator[Encoder]:
         """Its pretrained parts."""
         return (module for module in self.modules() if isinstance(module, Encoder))

@@ -9,17 +9,11 @@ from torch.nn import functional
 
 from methods.layers import losses
 from methods.layers.cnn import CNN, CNNSettings
-from methods.layers.linear import Linear, linear
 from methods.layers.matching import resize, support_cells, to_grid
 from methods.layers.prior import prior_mask, soft_mask, target_cells
 from methods.layers.pspnet import PyramidHead
 from methods.layers.vit import ViT, ViTSettings
 from registry import UserError
-
-
-def test_the_fast_linear_layer_is_a_linear_layer():
-    layer, tokens = Linear(24, 40), torch.randn(3, 100, 24)
-    torch.testing.assert_close(layer(tokens), functional.linear(tokens, layer.weight, layer.bias))
 
 
 @pytest.mark.parametrize(("size", "side"), [(64, 8), (473, 60), (100, 14)])
@@ -142,48 +136,10 @@ def test_a_backbones_default_weights_are_spelled_out():
     assert CNNSettings(backbone="resnet50s").backbone == "resnet50s.gluon_in1k"
 
 
-@pytest.mark.parametrize("backbone", ["test_resnet", "vgg11_bn"])
-def test_folded_batch_norm_gives_the_same_features_and_follows_every_change(backbone):
-    encoder, images = CNN(CNNSettings(backbone=backbone)), torch.rand(2, 3, 32, 32)
-
-    def check():
-        plain = encoder.eval().requires_grad_(True).middle(images)[1]
-        with torch.inference_mode():
-            folded = encoder.middle(images)[1]
-        assert any(getattr(module, "kept", None) for module in encoder.modules())
-        torch.testing.assert_close(folded, plain, rtol=0, atol=1e-5 * float(plain.detach().abs().max()))
-
-    check()
-    encoder.freeze(statistics=False).train().middle(images)
-    check()
-    encoder.load_state_dict(
-        {key: 2 * value if "weight" in key else value for key, value in encoder.state_dict().items()}
-    )
-    check()
-
-
 def test_the_pyramid_head_equals_its_plain_form():
     head, high = PyramidHead(16, 3).double().eval(), torch.rand(2, 16, 7, 9, dtype=torch.double)
     levels = [resize(level(high), (7, 9)) for level in head.pyramid]
     torch.testing.assert_close(head(high), head.classifier(torch.cat([high, *levels], dim=1)))
-
-
-def test_the_fast_product_is_the_same_on_one_thread():
-    rows, weight, before = torch.rand(3, 40, 8), torch.rand(5, 8), torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        torch.testing.assert_close(linear(rows, weight), rows @ weight.T)
-    finally:
-        torch.set_num_threads(before)
-
-
-def test_convolutions_still_learn_under_frozen_batch_norm():
-    encoder = CNN(CNNSettings(backbone="test_resnet")).eval()
-    for module in encoder.modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.requires_grad_(False)
-    encoder.middle(torch.rand(1, 3, 32, 32))[1].sum().backward()
-    assert next(encoder.parameters()).grad.any()
 
 
 def test_a_mask_without_a_boundary_has_no_boundary_weight(monkeypatch):

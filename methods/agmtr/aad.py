@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from methods.agmtr.attention import agent_cosines
-from methods.layers.linear import Linear, zeroed
+from methods.layers.convs import zeroed
 from methods.layers.matching import TEMPERATURE, cosines, to_grid, unit
 
 EXCLUDED = torch.finfo(torch.float32).min
@@ -26,7 +26,7 @@ class GraphAttention(nn.Module):
     def __init__(self, width: int, threshold: float) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
-        self.project = zeroed(Linear(width, width, bias=False))
+        self.project = zeroed(nn.Linear(width, width, bias=False))
         self.ends = nn.Linear(width, 2, bias=False)
         self.threshold = threshold
 

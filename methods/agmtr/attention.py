@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from methods.layers.linear import Linear, zeroed
+from methods.layers.convs import zeroed
 from methods.layers.matching import cosines
 
 
@@ -28,7 +28,7 @@ class Mlp(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.branch = nn.Sequential(
-            nn.LayerNorm(width), Linear(width, 4 * width), nn.GELU(), zeroed(Linear(4 * width, width))
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), zeroed(nn.Linear(4 * width, width))
         )
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -47,9 +47,9 @@ class Attention(nn.Module):
         self.agent_norm = nn.LayerNorm(width)
         self.cell_scale = nn.Parameter(torch.ones(width))
         self.cell_shift = nn.Parameter(torch.zeros(width))
-        self.query = Linear(width, width, bias=False)
-        self.key = Linear(width, width, bias=False)
-        self.value = zeroed(Linear(width, width, bias=False))
+        self.query = nn.Linear(width, width, bias=False)
+        self.key = nn.Linear(width, width, bias=False)
+        self.value = zeroed(nn.Linear(width, width, bias=False))
         self.dropout = nn.Dropout(0.1)
         self.scale = width**-0.5
 

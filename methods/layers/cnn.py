@@ -11,7 +11,6 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
-from methods.layers.folding import fold_batch_norms
 from methods.layers.matching import resize
 from methods.layers.pretrained import TimmEncoder, TimmSettings
 from registry import UserError
@@ -80,7 +79,7 @@ class CNN(TimmEncoder):
                 for layer in stage[0].children():
                     if isinstance(layer, nn.Conv2d) and layer.kernel_size == (3, 3):
                         layer.dilation = layer.padding = (dilation, dilation)
-        fold_batch_norms(model.to(memory_format=torch.channels_last))
+        model.to(memory_format=torch.channels_last)
 
     def freeze(self, *, statistics: bool = True) -> Self:
         """Stops the weights from training, and batch norm's running `statistics` too."""

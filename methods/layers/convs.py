@@ -11,6 +11,13 @@ def conv(inputs: int, outputs: int, kernel: int = 1, *, bias: bool = False, dila
     return layer
 
 
+def zeroed(layer: nn.Module) -> nn.Module:
+    """Zeroes the layer's parameters and returns it. A residual block that ends in it starts as the identity."""
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer
+
+
 def conv_relu(inputs: int, outputs: int, kernel: int = 1, *, norm: bool = False) -> nn.Sequential:
     """A convolution without bias, batch norm if `norm`, and ReLU."""
     return nn.Sequential(conv(inputs, outputs, kernel), *([nn.BatchNorm2d(outputs)] if norm else []), nn.ReLU())

@@ -87,7 +87,7 @@ class Narrow(Method):
         return Guidance(
             to_maps(query["narrow"]),
             prototypes.unflatten(0, masks.shape[:2]).mean(dim=1),
-            prior_mask(query["high"], supports["high"]).mean(dim=1, keepdim=True),
+            prior_mask(query["high"], supports["high"], self.inner_products).mean(dim=1, keepdim=True),
             masks.sum(dim=(2, 3, 4)).mean(dim=1),
         )
 

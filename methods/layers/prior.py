@@ -1,11 +1,14 @@
 """What PFENet, BAM, ProtoFormer and APM take from a support: a soft mask, a prototype and the prior mask."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from methods.layers.linear import linear
 from methods.layers.matching import masked_mean, resize
+
+InnerProducts = Callable[[Tensor, Tensor], Tensor]
 
 
 def soft_mask(masks: Tensor, grid: tuple[int, ...]) -> Tensor:
@@ -33,27 +36,28 @@ def target_cells(high: Tensor, mask: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def prior_mask(query: Tensor, supports: Tensor) -> Tensor:
+def prior_mask(query: Tensor, supports: Tensor, inner_products: InnerProducts = functional.linear) -> Tensor:
     """Each query cell's best cosine with a support's cells, scaled to [0, 1] for each query and shot.
 
     Args:
         query: `(B, h, w, C)` high-level features.
         supports: `(B, K, m, C)` from `target_cells`.
+        inner_products: The network's `inner_products`.
 
     Returns:
         `(B, K, h, w)` float32. It is computed in float32 too, since the scaling magnifies any rounding.
     """
     with torch.autocast(query.device.type, enabled=False):
         pairs = zip(query.flatten(1, 2), supports, strict=True)
-        best = torch.stack([_best_cosines(cells.float(), shots.float()) for cells, shots in pairs])
+        best = torch.stack([_best_cosines(cells.float(), shots.float(), inner_products) for cells, shots in pairs])
         low, high = best.aminmax(dim=-1, keepdim=True)
         return ((best - low) / (high - low + 1e-7)).unflatten(-1, query.shape[1:3])
 
 
-def _best_cosines(cells: Tensor, shots: Tensor) -> Tensor:
+def _best_cosines(cells: Tensor, shots: Tensor, inner_products: InnerProducts) -> Tensor:
     """`(K, n)` from `(n, C)` and `(K, m, C)`. Shots take turns, as one's products need 170 MB at 641 pixels."""
     lengths, best = cells.norm(dim=-1, keepdim=True), []
     for targets, sizes in zip(shots, shots.norm(dim=-1), strict=True):
         used = slice(max(1, int((sizes > 0).cumsum(0).argmax()) + 1) if sizes.is_cpu else None)  # the rest is padding
-        best.append((linear(cells, targets[used]) / (lengths * sizes[used] + 1e-7)).amax(dim=1))
+        best.append((inner_products(cells, targets[used]) / (lengths * sizes[used] + 1e-7)).amax(dim=1))
     return torch.stack(best)

@@ -8,7 +8,6 @@ from torch.nn import functional
 
 from methods.layers.cnn import CNN
 from methods.layers.convs import classifier, conv_relu
-from methods.layers.linear import linear
 from methods.layers.matching import resize
 from registry import IGNORE
 from registry.network import NetworkSettings, Segmenter, Task
@@ -35,22 +34,13 @@ def base_stages(benchmark: str) -> dict[str, Stage]:
     return {"paper": paper, "quick": quick}
 
 
-class GlobalPool(nn.Module):
-    """Adaptive pooling to one cell, which in bf16 would first copy its whole input to float32."""
-
-    def forward(self, maps: Tensor) -> Tensor:
-        return functional.avg_pool2d(maps, (maps.shape[2], maps.shape[3]))
-
-
 class PyramidHead(nn.Module):
     """Pyramid pooling and a classifier: F4 to logits of the background and each base class."""
 
     def __init__(self, inputs: int, base_classes: int) -> None:
         super().__init__()
         self.pyramid = nn.ModuleList(
-            nn.Sequential(
-                nn.AdaptiveAvgPool2d(bins) if bins > 1 else GlobalPool(), *conv_relu(inputs, inputs // 4, norm=True)
-            )
+            nn.Sequential(nn.AdaptiveAvgPool2d(bins), *conv_relu(inputs, inputs // 4, norm=True))
             for bins in (1, 2, 3, 6)
         )
         self.classifier = classifier(2 * inputs, 512, base_classes + 1, norm=True)
@@ -63,12 +53,10 @@ class PyramidHead(nn.Module):
         products, spreads = [], []
         for level, weight in zip(self.pyramid, others, strict=True):
             pooled = level(high).flatten(2).mT
-            products.append(
-                linear(pooled, weight.permute(2, 3, 0, 1).flatten(0, 2)).unflatten(2, (9, -1)).flatten(1, 2)
-            )
-            cells = torch.eye(pooled.shape[1], device=high.device, dtype=weight.dtype).unflatten(
-                1, (1, isqrt(pooled.shape[1]), -1)
-            )
+            taps = functional.linear(pooled, weight.permute(2, 3, 0, 1).flatten(0, 2))
+            products.append(taps.unflatten(2, (9, -1)).flatten(1, 2))
+            count = pooled.shape[1]
+            cells = torch.eye(count, device=high.device, dtype=weight.dtype).unflatten(1, (1, isqrt(count), -1))
             spreads.append(functional.unfold(resize(cells, high.shape[-2:]), 3, padding=1).flatten(0, 1))
         context = (torch.cat(spreads).T @ torch.cat(products, dim=1)).mT.unflatten(2, high.shape[-2:])
         return nn.Sequential(*rest)(functional.conv2d(high, own, padding=1) + context)

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from methods.layers.linear import zeroed
+from methods.layers.convs import zeroed
 from methods.layers.matching import resize
 
 

@@ -1,22 +1,16 @@
 """A timm ViT or DeiT, cut to its first blocks."""
 
-from typing import Any
-
 import timm
-import torch
 from pydantic import PositiveInt
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
-from methods.layers.linear import Linear
 from methods.layers.matching import resize
 from methods.layers.pretrained import TimmEncoder, TimmSettings
 from registry import UserError
 
 VIT_S = "vit_small_patch16_224.augreg_in21k_ft_in1k"
 DEIT_B = "deit_base_distilled_patch16_384.fb_in1k"
-MOST_SCORES = 2**26
-"""The most attention scores that are held at once."""
 
 
 class ViTSettings(TimmSettings):
@@ -29,15 +23,6 @@ class ViTSettings(TimmSettings):
 
     backbone: str = VIT_S
     depth: PositiveInt | None = None
-
-
-class Gelu(nn.GELU):
-    """Works in place where no gradient needs its input, which is the largest tensor in a block."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return (
-            super().forward(input) if input.requires_grad else torch.ops.aten.gelu_(input, approximate=self.approximate)
-        )
 
 
 class ViT(TimmEncoder):
@@ -66,13 +51,6 @@ class ViT(TimmEncoder):
             raise UserError(f"Cannot use depth={depth}: '{name}' has {len(model.blocks)} blocks.")
         model.blocks = model.blocks[:depth]
         model.attn_pool, model.fc_norm = None, nn.Identity()
-        for module in model.modules():
-            if type(module) is nn.Linear:
-                module.__class__ = Linear
-            elif type(module) is nn.GELU:
-                module.__class__ = Gelu
-            elif getattr(module, "fused_attn", False):
-                module.register_forward_pre_hook(_choose_attention)
 
     def adapt(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         prefix = 0 if self.model.no_embed_class else self.model.num_prefix_tokens
@@ -90,13 +68,6 @@ class ViT(TimmEncoder):
         """`(N, 3, H, W)` RGB in [0, 1] to `(N, h, w, C)`."""
         tokens = self.model.norm(self.model.blocks(self.embed(images)))
         return tokens[:, self.model.num_prefix_tokens :].unflatten(1, (self.grid, self.grid))
-
-
-def _choose_attention(module: Any, inputs: tuple[Tensor, ...]) -> None:
-    """Without AMX, torch's fused kernel ignores a CPU's bf16 instructions, and plain products take half its time."""
-    images, tokens, _ = inputs[0].shape
-    mixed = inputs[0].is_cpu and torch.is_autocast_enabled("cpu") and not torch.cpu._is_amx_tile_supported()
-    module.fused_attn = not mixed or images * module.num_heads * tokens**2 > MOST_SCORES
 
 
 def _default_depth(name: str, blocks: int) -> int:

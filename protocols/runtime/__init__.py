@@ -1,0 +1,1 @@
+"""How networks run on the machine at hand."""
