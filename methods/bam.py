@@ -7,13 +7,13 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from methods.bases.pfenet import QUICK, QUICK_SETTINGS, WIDTH, GuidedSettings, PriorGuided, paper_settings, paper_stage
+from methods.bases.pspnet import PSPNet, PyramidHead, base_stages
 from methods.layers.cnn import import_backbone, to_maps
 from methods.layers.convs import PriorMerge, classifier, concatenate, conv, conv_relu, double_conv, favour_prior
-from methods.layers.guided import QUICK, QUICK_SETTINGS, WIDTH, GuidedSettings, PriorGuided, paper_settings, paper_stage
 from methods.layers.losses import cross_entropy
 from methods.layers.pretrained import renamed
 from methods.layers.prior import InnerProducts, prior_mask
-from methods.layers.pspnet import PSPNet, PyramidHead, base_stages
 from registry import METHODS, UserError
 from registry.method import Episodes, Features, Imported, Prediction, Target
 from registry.network import Task

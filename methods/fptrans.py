@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 from torch.nn import functional
 
-from methods.agmtr.recipes import agmtr_recipes
+from methods.bases.agmtr_recipes import agmtr_recipes
 from methods.layers.losses import boundary_closeness, class_weights, weighted_cross_entropy
 from methods.layers.matching import cosines, masked_mean, support_cells, to_grid, two_class_logits, unit
 from methods.layers.pretrained import renamed

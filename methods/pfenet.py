@@ -6,10 +6,10 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from methods.bases.pfenet import QUICK, QUICK_SETTINGS, WIDTH, GuidedSettings, PriorGuided, paper_settings, paper_stage
 from methods.layers.cnn import VGG_16, import_backbone, to_maps
 from methods.layers.convs import classifier, favour_prior
 from methods.layers.enrichment import PASCAL_SCALES, Enrichment, Scales
-from methods.layers.guided import QUICK, QUICK_SETTINGS, WIDTH, GuidedSettings, PriorGuided, paper_settings, paper_stage
 from methods.layers.losses import cross_entropy
 from methods.layers.prior import prior_mask
 from registry import METHODS

@@ -6,10 +6,19 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from methods.bases.protoformer import (
+    QUICK,
+    QUICK_SETTINGS,
+    WIDTH,
+    FeedForward,
+    Narrow,
+    NarrowSettings,
+    dot,
+    paper_settings,
+)
 from methods.layers.convs import favour_prior
 from methods.layers.enrichment import PASCAL_SCALES, Enrichment
 from methods.layers.losses import dice
-from methods.layers.narrow import QUICK, QUICK_SETTINGS, WIDTH, FeedForward, Narrow, NarrowSettings, dot, paper_settings
 from registry import METHODS
 from registry.method import Episodes, Prediction, Target
 from registry.network import Task

@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import save_file
 from torch.nn import functional
 
+from methods.bases.pspnet import PyramidHead
 from methods.layers import losses
 from methods.layers.cnn import CNN, CNNSettings
 from methods.layers.matching import resize, support_cells, to_grid
 from methods.layers.prior import prior_mask, soft_mask, target_cells
-from methods.layers.pspnet import PyramidHead
 from methods.layers.vit import ViT, ViTSettings
 from registry import UserError
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from methods.agmtr.aad import AgentAggregationDecoder, superpixel_masks
 from methods.agmtr.ale import AgentLearningEncoder
 from methods.agmtr.attention import agent_cosines
-from methods.agmtr.recipes import agmtr_recipes
 from methods.agmtr.sad import SemanticAlignmentDecoder
+from methods.bases.agmtr_recipes import agmtr_recipes
 from methods.layers.losses import boundary_closeness, class_weights, weighted_cross_entropy
 from methods.layers.matching import masked_mean, support_cells, two_class_logits, unit
 from methods.layers.mmseg import GridSettings, grid_encoder

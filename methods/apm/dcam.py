@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from methods.layers.narrow import WIDTH, FeedForward
+from methods.bases.protoformer import WIDTH, FeedForward
 
 AggregationKind = Literal["dual", "vanilla", "masked"]
 

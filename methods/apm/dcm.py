@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from methods.bases.protoformer import WIDTH
 from methods.layers.convs import classifier, concatenate, conv
 from methods.layers.enrichment import Enrichment, Scales
-from methods.layers.narrow import WIDTH
 
 
 class DistributionBranch(nn.Module):

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from methods.apm.dcam import Aggregation, AggregationKind
 from methods.apm.dcm import DistributionBranch, distillation
 from methods.apm.tem import AttentionKind, FeedForwardKind, TargetEnhancement
+from methods.bases.protoformer import QUICK, QUICK_SETTINGS, WIDTH, Narrow, NarrowSettings, dot, paper_settings
+from methods.bases.pspnet import PSPNet, base_stages
 from methods.layers.convs import favour_prior
 from methods.layers.enrichment import Enrichment
 from methods.layers.losses import cross_entropy, dice
 from methods.layers.matching import resize
-from methods.layers.narrow import QUICK, QUICK_SETTINGS, WIDTH, Narrow, NarrowSettings, dot, paper_settings
-from methods.layers.pspnet import PSPNet, base_stages
 from registry import METHODS
 from registry.method import Episodes, Prediction, Target
 from registry.network import Task

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from methods.bases.protoformer import WIDTH
 from methods.layers.cnn import to_maps, to_rows
 from methods.layers.convs import PriorMerge, concatenate, conv
-from methods.layers.narrow import WIDTH
 
 KERNELS = (1, 3, 5, 7)
 GROUP = WIDTH // len(KERNELS)

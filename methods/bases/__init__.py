@@ -1,0 +1,1 @@
+"""Base classes, parts and recipes that several built-in methods share."""
