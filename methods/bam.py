@@ -7,7 +7,15 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from methods.bases.pfenet import QUICK, QUICK_SETTINGS, WIDTH, GuidedSettings, PriorGuided, paper_settings, paper_stage
+from methods.bases.pfenet import (
+    QUICK,
+    QUICK_SETTINGS,
+    WIDTH,
+    PFENetBase,
+    PFENetBaseSettings,
+    paper_settings,
+    paper_stage,
+)
 from methods.bases.pspnet import PSPNet, PyramidHead, base_stages
 from methods.layers.cnn import import_backbone, to_maps
 from methods.layers.convs import PriorMerge, classifier, concatenate, conv, conv_relu, double_conv, favour_prior
@@ -64,15 +72,15 @@ class Merge(nn.Module):
 
 
 @METHODS.register("bam")
-class BAM(PriorGuided):
+class BAM(PFENetBase):
     """BAM (Lang et al., CVPR 2022): a meta learner, corrected by a PSPNet that knows the base classes."""
 
     title = "BAM"
     version = 1
-    Settings = GuidedSettings
+    Settings = PFENetBaseSettings
     parts = {"base": PSPNet}  # noqa: RUF012
 
-    def __init__(self, settings: GuidedSettings, task: Task) -> None:
+    def __init__(self, settings: PFENetBaseSettings, task: Task) -> None:
         super().__init__(settings, task, fixed_statistics=True)
         self.base_head = PyramidHead(self.encoder.widths[2], task.base_classes).requires_grad_(False)
         self.init_merge = PriorMerge(2 * WIDTH + 1, WIDTH)

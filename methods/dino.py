@@ -74,7 +74,7 @@ class DinoSettings(ViTSettings):
     threshold: float = 0.13
 
 
-class PlacelessViT(ViT):
+class PositionDebiasedViT(ViT):
     """Features of two blocks, without the directions that tell where a cell lies.
 
     Left in, those make a support's target match whatever lies at the same place in the query.
@@ -161,7 +161,7 @@ class Dino(Method):
 
     def __init__(self, settings: DinoSettings, task: Task) -> None:
         super().__init__(settings, task)
-        self.encoder = PlacelessViT(settings).requires_grad_(False)
+        self.encoder = PositionDebiasedViT(settings).requires_grad_(False)
 
     @classmethod
     def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
@@ -196,16 +196,15 @@ class Dino(Method):
         weights = functional.adaptive_avg_pool2d(regions, self.encoder.grid).flatten(2)
         cells = features["cells"].float()
         with torch.autocast(cells.device.type, enabled=False):
-            found = [cluster(cells, region, self.settings.prototypes) for region in weights.unbind(dim=1)]
-        prototypes, shares = (torch.stack(each, dim=1) for each in zip(*found, strict=True))
+            clusters = [cluster(cells, region, self.settings.prototypes) for region in weights.unbind(dim=1)]
+        prototypes, shares = (torch.stack(pair, dim=1) for pair in zip(*clusters, strict=True))
         return {"prototypes": prototypes, "shares": shares}
 
     def segment(self, episodes: Episodes) -> Prediction:
         cells, affinity = episodes.query["cells"].float(), episodes.query["affinity"].float()
         with torch.autocast(cells.device.type, enabled=False):
-            margin = self.refine(self.evidence(cells, episodes.supports), cells, affinity) - self.wariness(
-                episodes.supports
-            )
+            evidence = self.evidence(cells, episodes.supports)
+            margin = self.refine(evidence, cells, affinity) - self.threshold_offset(episodes.supports)
         scores = TEMPERATURE * torch.stack([torch.zeros_like(margin), margin], dim=1)
         return Prediction(scores.unflatten(-1, (self.encoder.grid, -1)))
 
@@ -219,7 +218,7 @@ class Dino(Method):
         backward = (claims(target, shares[:, 1]) + LEAST_CLAIM).log()
         return soft_nearest(target, shares[:, 1]) - rival + self.settings.backward * backward
 
-    def wariness(self, supports: Features) -> Tensor:
+    def threshold_offset(self, supports: Features) -> Tensor:
         """`(B, 1)`: what is added to the threshold, from the mean cosine between target and background prototypes."""
         background, target = (supports["prototypes"] * supports["shares"][..., None]).sum(dim=3).unbind(dim=2)
         return self.settings.caution * ((background * target).sum(dim=2).mean(dim=1, keepdim=True) - ALIKE).relu()

@@ -53,9 +53,9 @@ def partition(background: Tensor, first: Tensor) -> Tensor:
     Returns:
         `(…, 5, n)` bool.
     """
-    places = torch.arange(background.shape[-1], device=background.device)
-    rows, columns = places // (side := math.isqrt(len(places))), places % side
-    background = background | ((background.sum(dim=-1, keepdim=True) < REGIONS) & (places < REGIONS))
+    indices = torch.arange(background.shape[-1], device=background.device)
+    rows, columns = indices // (side := math.isqrt(len(indices))), indices % side
+    background = background | ((background.sum(dim=-1, keepdim=True) < REGIONS) & (indices < REGIONS))
     counted = background.cumsum(dim=-1)
     seed = (counted <= (first[..., None] * counted[..., -1:]).long()).sum(dim=-1, keepdim=True)
     distances = []
@@ -63,7 +63,7 @@ def partition(background: Tensor, first: Tensor) -> Tensor:
         distances.append((rows - seed // side) ** 2 + (columns - seed % side) ** 2)
         nearest, owner = torch.stack(distances, dim=-2).min(dim=-2)
         seed = nearest.masked_fill(~background, -1).argmax(dim=-1, keepdim=True)
-    return (owner[..., None, :] == places[:REGIONS, None]) & background[..., None, :]
+    return (owner[..., None, :] == indices[:REGIONS, None]) & background[..., None, :]
 
 
 def proxies(cells: Tensor, masks: Tensor, first: Tensor, *, eps: float) -> Tensor:
@@ -83,10 +83,10 @@ def proxies(cells: Tensor, masks: Tensor, first: Tensor, *, eps: float) -> Tenso
 
 def pairwise_loss(query: Tensor, supports: Tensor, query_labels: Tensor, support_labels: Tensor) -> Tensor:
     """Pulls together `(B, n, C)` query and `(B, m, C)` support cells whose labels agree, unless both are background."""
-    ours, theirs = support_labels[:, :, None], query_labels[:, None]
-    kept = (ours != IGNORE) & (theirs != IGNORE) & ((ours == 1) | (theirs == 1))
+    rows, columns = support_labels[:, :, None], query_labels[:, None]
+    kept = (rows != IGNORE) & (columns != IGNORE) & ((rows == 1) | (columns == 1))
     logits = 10 * (unit(supports) @ unit(query).mT).float()
-    return (functional.softplus(torch.where(ours == theirs, -logits, logits)) * kept).sum() / (kept.sum() + 1e-6)
+    return (functional.softplus(torch.where(rows == columns, -logits, logits)) * kept).sum() / (kept.sum() + 1e-6)
 
 
 class FPTransSettings(ViTSettings):
@@ -151,8 +151,8 @@ class FPTrans(Method):
     def draw(self, episodes: Episodes) -> tuple[Tensor, Tensor]:
         """Each episode's `(B, 1 + 5K)` distinct pool entries, and `(B, 2, K)` first seeds for its two partitions."""
         generators = episodes.generators()
-        entries = [torch.randperm(len(self.pool), generator=each)[: self.vectors] for each in generators]
-        firsts = [torch.rand(2, self.task.shots, generator=each) for each in generators]
+        entries = [torch.randperm(len(self.pool), generator=generator)[: self.vectors] for generator in generators]
+        firsts = [torch.rand(2, self.task.shots, generator=generator) for generator in generators]
         return sent(torch.stack(entries), self.pool.device), sent(torch.stack(firsts), self.pool.device)
 
     def segment(self, episodes: Episodes) -> Prediction:

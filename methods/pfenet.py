@@ -6,7 +6,15 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from methods.bases.pfenet import QUICK, QUICK_SETTINGS, WIDTH, GuidedSettings, PriorGuided, paper_settings, paper_stage
+from methods.bases.pfenet import (
+    QUICK,
+    QUICK_SETTINGS,
+    WIDTH,
+    PFENetBase,
+    PFENetBaseSettings,
+    paper_settings,
+    paper_stage,
+)
 from methods.layers.cnn import VGG_16, import_backbone, to_maps
 from methods.layers.convs import classifier, favour_prior
 from methods.layers.enrichment import PASCAL_SCALES, Enrichment, Scales
@@ -18,7 +26,7 @@ from registry.network import Task
 from registry.recipes import Recipe
 
 
-class PFENetSettings(GuidedSettings):
+class PFENetSettings(PFENetBaseSettings):
     """PFENet's settings.
 
     Attributes:
@@ -31,7 +39,7 @@ class PFENetSettings(GuidedSettings):
 
 
 @METHODS.register("pfenet")
-class PFENet(PriorGuided):
+class PFENet(PFENetBase):
     """PFENet (Tian et al., TPAMI): a training-free prior mask and multi-scale feature enrichment."""
 
     title = "PFENet"

@@ -11,8 +11,8 @@ from methods.bases.protoformer import (
     QUICK_SETTINGS,
     WIDTH,
     FeedForward,
-    Narrow,
-    NarrowSettings,
+    ProtoFormerBase,
+    ProtoFormerSettings,
     dot,
     paper_settings,
 )
@@ -58,14 +58,14 @@ class PrototypeDecoder(nn.Module):
 
 
 @METHODS.register("protoformer")
-class ProtoFormer(Narrow):
+class ProtoFormer(ProtoFormerBase):
     """ProtoFormer (Cao et al.): the prototype is a transformer's query, and then a dynamic kernel."""
 
     title = "ProtoFormer"
     version = 1
-    Settings = NarrowSettings
+    Settings = ProtoFormerSettings
 
-    def __init__(self, settings: NarrowSettings, task: Task) -> None:
+    def __init__(self, settings: ProtoFormerSettings, task: Task) -> None:
         super().__init__(settings, task, dilate_first_blocks=False)
         self.decoder = PrototypeDecoder()
         self.enrichment = Enrichment(2 * WIDTH + 1, WIDTH, settings.scales, norm=True)

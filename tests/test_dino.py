@@ -178,5 +178,5 @@ def test_recipes_set_the_size_and_train_nothing(recipe, bench):
 
 def test_the_threshold_rises_only_where_the_background_is_like_the_target():
     prototypes = torch.tensor([[[1, 0], [0.83, 0]], [[1, 0], [0.5, 0.5]]])[:, None, :, None]
-    found = build("dino").wariness({"prototypes": prototypes, "shares": torch.ones(2, 1, 2, 1)})
+    found = build("dino").threshold_offset({"prototypes": prototypes, "shares": torch.ones(2, 1, 2, 1)})
     torch.testing.assert_close(found, torch.tensor([[0.1], [0]]))

@@ -23,7 +23,7 @@ class DistributionBranch(nn.Module):
     def forward(self, query: Tensor, passes: Sequence[Tensor], prior: Tensor) -> tuple[Tensor, Tensor]:
         """The `(B, 2, h, w)` logits, and the two passes' `(B, 2, h, w)` attention in [0, 1]."""
         summaries = (torch.stack([maps.mean(dim=1), maps.amax(dim=1)], dim=1) for maps in passes)
-        attention = torch.cat([layer(each) for layer, each in zip(self.spatial, summaries, strict=True)], dim=1)
+        attention = torch.cat([layer(summary) for layer, summary in zip(self.spatial, summaries, strict=True)], dim=1)
         attention = attention.float().sigmoid()
         return self.classifier(self.enrichment(concatenate(query, *passes, attention, prior))[0]).float(), attention
 

@@ -10,7 +10,15 @@ from torch import Tensor, nn
 from methods.apm.dcam import Aggregation, AggregationKind
 from methods.apm.dcm import DistributionBranch, distillation
 from methods.apm.tem import AttentionKind, FeedForwardKind, TargetEnhancement
-from methods.bases.protoformer import QUICK, QUICK_SETTINGS, WIDTH, Narrow, NarrowSettings, dot, paper_settings
+from methods.bases.protoformer import (
+    QUICK,
+    QUICK_SETTINGS,
+    WIDTH,
+    ProtoFormerBase,
+    ProtoFormerSettings,
+    dot,
+    paper_settings,
+)
 from methods.bases.pspnet import PSPNet, base_stages
 from methods.layers.convs import favour_prior
 from methods.layers.enrichment import Enrichment
@@ -22,7 +30,7 @@ from registry.network import Task
 from registry.recipes import Recipe, Stage
 
 
-class APMSettings(NarrowSettings):
+class APMSettings(ProtoFormerSettings):
     """The switches of the paper's ablations. With `tem`, `dcam` and `dcm` off it is their baseline.
 
     Attributes:
@@ -49,7 +57,7 @@ class APMSettings(NarrowSettings):
 
 
 @METHODS.register("apm")
-class APM(Narrow):
+class APM(ProtoFormerBase):
     """APM (Chen et al., IJCAI 2024), in our reading: features and prototype refine each other, twice."""
 
     title = "APM"
@@ -93,10 +101,10 @@ class APM(Narrow):
     def segment(self, episodes: Episodes) -> Prediction:
         query, prototype, prior, area = self.guidance(episodes)
         passes = [query]
-        for number, enhance in enumerate(self.enhancements):
+        for index, enhance in enumerate(self.enhancements):
             passes.append(enhance(passes[-1], prototype, prior))
-            if number < len(self.aggregations):
-                prototype = self.aggregations[number](prototype, passes[-1], prior, area)
+            if index < len(self.aggregations):
+                prototype = self.aggregations[index](prototype, passes[-1], prior, area)
         extras, maps = {"prior": prior}, []
         if self.enrichment is not None:
             maps.append(dot(self.enrichment(passes[-1], prototype, prior)[0], prototype).sigmoid())

@@ -17,7 +17,7 @@ QUICK_SETTINGS = {"backbone": PLAIN_RESNET_50, "target_weight": 6.0, "prior_gain
 QUICK = Stage(steps=400, batch=4, lr=3e-4, warmup=0.05, clip=1.0, augment="flips")
 
 
-class GuidedSettings(CNNSettings):
+class PFENetBaseSettings(CNNSettings):
     """What PFENet and BAM share.
 
     Attributes:
@@ -47,10 +47,10 @@ def paper_settings(benchmark: str) -> dict[str, object]:
     return {"normalisation": "imagenet", **sizes.get(benchmark, {})}
 
 
-class PriorGuided(Method):
+class PFENetBase(Method):
     """A frozen CNN, a prototype of mid-level features, and high-level features for the prior mask."""
 
-    def __init__(self, settings: GuidedSettings, task: Task, *, fixed_statistics: bool) -> None:
+    def __init__(self, settings: PFENetBaseSettings, task: Task, *, fixed_statistics: bool) -> None:
         super().__init__(settings, task)
         self.encoder = CNN(settings).freeze(statistics=fixed_statistics)
         self.frozen_encode = fixed_statistics

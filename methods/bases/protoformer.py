@@ -21,7 +21,7 @@ QUICK_SETTINGS = {"backbone": PLAIN_RESNET_50, "prior_gain": 15.0}
 QUICK = Stage(steps=400, batch=4, lr=3e-4, warmup=0.05, clip=1.0, augment="flips")
 
 
-class NarrowSettings(CNNSettings):
+class ProtoFormerSettings(CNNSettings):
     """What ProtoFormer and APM share.
 
     Attributes:
@@ -53,12 +53,12 @@ class Guidance(NamedTuple):
     area: Tensor
 
 
-class Narrow(Method):
+class ProtoFormerBase(Method):
     """A frozen CNN whose mid-level features are narrowed to 64 channels. Its scores are probabilities."""
 
     frozen_encode = True
 
-    def __init__(self, settings: NarrowSettings, task: Task, *, dilate_first_blocks: bool) -> None:
+    def __init__(self, settings: ProtoFormerSettings, task: Task, *, dilate_first_blocks: bool) -> None:
         super().__init__(settings, task)
         self.encoder = CNN(settings, dilate_first_blocks=dilate_first_blocks).freeze()
         self.narrow_query = reduction(sum(self.encoder.widths[:2]), WIDTH, norm=True)

@@ -68,10 +68,10 @@ class CNN(TimmEncoder):
         model: Any = self.model
         self.fixed_statistics = False
         if self.is_vgg:
-            self.pools = [place for place, layer in enumerate(model.features) if isinstance(layer, nn.MaxPool2d)]
+            self.pools = [index for index, layer in enumerate(model.features) if isinstance(layer, nn.MaxPool2d)]
             model.features, model.pre_logits = model.features[: self.pools[4]], nn.Identity()
-            for place in self.pools[:4]:
-                model.features[place].ceil_mode = True
+            for index in self.pools[:4]:
+                model.features[index].ceil_mode = True
             self.widths = (256, 512, 512)
         else:
             self.widths = tuple(stage["num_chs"] for stage in model.feature_info[2:])
@@ -110,11 +110,11 @@ def import_backbone(state: dict[str, Tensor]) -> tuple[dict[str, Tensor], str]:
     renamed = {}
     for key, tensor in state.items():
         if match := re.fullmatch(r"layer([0-4])\.(\d+)\.(.+)", key):
-            stage, place, rest = int(match[1]), int(match[2]), match[3]
+            stage, index, rest = int(match[1]), int(match[2]), match[3]
             if vgg:
-                key = f"features.{(0, 7, 14, 24, 34)[stage] + place}.{rest}"
+                key = f"features.{(0, 7, 14, 24, 34)[stage] + index}.{rest}"
             elif stage == 0:
-                key = f"bn1.{rest}" if place == 7 else f"conv1.{place}.{rest}"
+                key = f"bn1.{rest}" if index == 7 else f"conv1.{index}.{rest}"
             key = f"encoder.model.{key}"
         renamed[key] = tensor
     return renamed, VGG_16 if vgg else RESNET_101 if "layer3.22.conv1.weight" in state else RESNET_50

@@ -55,5 +55,5 @@ def classifier(inputs: int, width: int, classes: int = 2, *, norm: bool = False)
 def concatenate(*maps: Tensor) -> Tensor:
     """Joins channels on the first map's grid, in its type. A `(N, C)` vector is tiled."""
     height, width = maps[0].shape[-2:]
-    tiled = (each[:, :, None, None].expand(-1, -1, height, width) if each.ndim == 2 else each for each in maps)
-    return torch.cat([each.to(maps[0].dtype).permute(0, 2, 3, 1) for each in tiled], dim=-1).permute(0, 3, 1, 2)
+    tiled = (part[:, :, None, None].expand(-1, -1, height, width) if part.ndim == 2 else part for part in maps)
+    return torch.cat([part.to(maps[0].dtype).permute(0, 2, 3, 1) for part in tiled], dim=-1).permute(0, 3, 1, 2)

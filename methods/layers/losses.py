@@ -54,6 +54,6 @@ def cross_entropy(logits: Tensor, masks: Tensor, target_weight: float = 1.0) -> 
 
 def dice(probability: Tensor, masks: Tensor) -> Tensor:
     """1 − 2Σqy / (Σq² + Σy²) for each image, then the mean, of `(B, 1, h, w)` probabilities resized to the masks."""
-    found = resize(probability.float(), masks.shape[-2:])[:, 0] * (masks != IGNORE)
+    predicted = resize(probability.float(), masks.shape[-2:])[:, 0] * (masks != IGNORE)
     truth = (masks == 1).float()
-    return (1 - 2 * (found * truth).sum(dim=(1, 2)) / (found**2 + truth).sum(dim=(1, 2)).clamp(min=1e-8)).mean()
+    return (1 - 2 * (predicted * truth).sum(dim=(1, 2)) / (predicted**2 + truth).sum(dim=(1, 2)).clamp(min=1e-8)).mean()

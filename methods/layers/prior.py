@@ -30,9 +30,9 @@ def target_cells(high: Tensor, mask: Tensor) -> Tensor:
     A GPU keeps them all, as asking it for m would stall it for longer than they take.
     """
     kept = int(mask.count_nonzero(dim=(1, 2, 3)).max()) if mask.is_cpu else mask[0].numel()
-    weights, places = mask.flatten(1).topk(kept)
+    weights, indices = mask.flatten(1).topk(kept)
     rows = torch.arange(len(high), device=high.device)[:, None]
-    return high.flatten(2).mT[rows, places] * weights[..., None].to(high.dtype)
+    return high.flatten(2).mT[rows, indices] * weights[..., None].to(high.dtype)
 
 
 @torch.no_grad()
