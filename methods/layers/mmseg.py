@@ -11,6 +11,7 @@ from torch import Tensor
 
 from methods.layers.vit import ViT, ViTSettings
 from registry import UserError
+from registry.errors import cause_of
 from registry.extras import MMSEG_PREFIX, mmseg_config, require
 from registry.network import Encoder
 
@@ -56,9 +57,8 @@ class MmsegEncoder(Encoder):
             with torch.no_grad():
                 _, self.grid, _, self.width = self.eval()(torch.zeros(1, 3, self.size, self.size)).shape
         except Exception as error:  # a config can name any class, and so raise anything
-            raise UserError(
-                f"mmsegmentation cannot run {name} ({type(error).__name__}: {error}). Correct it."
-            ) from None
+            cause = f"{type(error).__name__}: {cause_of(error)}"
+            raise UserError(f"mmsegmentation cannot run {name} ({cause}). Correct it.") from None
 
     def load_pretrained(self) -> None:
         if (weights := self.settings.weights) == "random":
@@ -71,7 +71,7 @@ class MmsegEncoder(Encoder):
             prefix = "backbone." if any(key.startswith("backbone.") for key in state) else ""
             self.model.load_state_dict({key: state[prefix + key] for key in self.model.state_dict()})
         except Exception as error:  # the unpickler raises whatever the damage leads it to
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0][:120]
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else cause_of(error)
             raise UserError(
                 f"{weights} does not hold this backbone's weights as plain tensors ({cause}). Give its state_dict."
             ) from None

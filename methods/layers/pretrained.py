@@ -1,6 +1,5 @@
 """What all timm encoders share: construction, normalisation and pretrained weights."""
 
-import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 
 from registry import UserError
-from registry.errors import nearest
+from registry.errors import cause_of, nearest
 from registry.network import Encoder, NetworkSettings
 
 
@@ -62,7 +61,7 @@ class TimmEncoder(Encoder):
                 if lacking := [key for key in self.model.state_dict() if not torch.equal(state[key], again[key])]:
                     raise ValueError(f"it lacks {lacking[0]}")
         except Exception as error:  # the hub's clients and the file readers share no base class
-            cause = textwrap.shorten(str(error).strip().partition("\n")[0].partition(". ")[0], 160).rstrip(".: ")
+            cause = cause_of(error)
             if overlay:
                 raise UserError(
                     f"{weights} does not hold weights for '{backbone}' ({cause}). Give timm's file for that model."
