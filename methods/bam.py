@@ -7,16 +7,9 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from methods.bases.pfenet import (
-    QUICK,
-    QUICK_SETTINGS,
-    WIDTH,
-    PFENetBase,
-    PFENetBaseSettings,
-    paper_settings,
-    paper_stage,
-)
-from methods.bases.pspnet import PSPNet, PyramidHead, base_stages
+from methods.bases.pfenet import WIDTH, PFENetBase, PFENetBaseSettings
+from methods.bases.pspnet import PSPNet, PyramidHead
+from methods.bases.recipes import pfenet_recipes, with_base_stage
 from methods.layers.cnn import import_backbone, to_maps
 from methods.layers.convs import PriorMerge, classifier, concatenate, conv, conv_relu, double_conv, favour_prior
 from methods.layers.losses import cross_entropy
@@ -98,11 +91,7 @@ class BAM(PFENetBase):
 
     @classmethod
     def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
-        base = base_stages(benchmark)
-        return {
-            "paper": Recipe(paper_settings(benchmark), {"base": base["paper"], "episodic": paper_stage(benchmark)}),
-            "quick": Recipe(QUICK_SETTINGS, {"base": base["quick"], "episodic": QUICK}),
-        }
+        return with_base_stage(pfenet_recipes(benchmark), benchmark)
 
     def adopt(self, name: str, part: PSPNet) -> None:
         self.encoder.load_state_dict(part.encoder.state_dict())
@@ -150,9 +139,8 @@ class BAM(PFENetBase):
 
     def losses(self, prediction: Prediction, target: Target) -> dict[str, Tensor]:
         outputs = {"ensemble": prediction.scores, "meta": prediction.extras["meta_logits"]}
-        return {
-            name: cross_entropy(logits, target.masks, self.settings.target_weight) for name, logits in outputs.items()
-        }
+        weight = self.settings.target_weight
+        return {name: cross_entropy(logits, target.masks, weight) for name, logits in outputs.items()}
 
     @classmethod
     def import_state(cls, state: dict[str, Tensor], origin: Path, shots: int) -> Imported:

@@ -9,11 +9,11 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 from torch.nn import functional
 
-from methods.bases.agmtr_recipes import agmtr_recipes
+from methods.bases.recipes import agmtr_recipes, changed
+from methods.layers.convs import Upsampler
 from methods.layers.losses import boundary_closeness, class_weights, weighted_cross_entropy
 from methods.layers.matching import cosines, masked_mean, support_cells, to_grid, two_class_logits, unit
 from methods.layers.pretrained import renamed
-from methods.layers.upsampler import Upsampler
 from methods.layers.vit import DEIT_B, ViT, ViTSettings
 from registry import IGNORE, METHODS, UserError
 from registry.frame import Frame
@@ -127,16 +127,12 @@ class FPTrans(Method):
     def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
         """The paper has no iSAID recipe, so there, and on any other benchmark that it lacks, it takes AgMTR's."""
         paper, quick = (agmtr_recipes(benchmark)[name] for name in ("paper", "quick"))
-        settings, stage = dict(paper.settings), paper.stages["episodic"]
         if benchmark in ("pascal", "coco"):
             batch = 4 if benchmark == "pascal" else 16 if shots == 1 else 8
-            stage = stage.changed({"epochs": 30, "batch": batch, "micro_batch": 4, "lr": 1e-3, "schedule": "constant"})
+            paper = changed(paper, {}, epochs=30, batch=batch, micro_batch=4, lr=1e-3, schedule="constant")
         if benchmark == "coco":
-            settings |= {"depth": 12, "pair_weight": 1e-4, "byte_weights": True}
-        return {
-            "paper": Recipe(settings, {"episodic": stage}),
-            "quick": Recipe({**quick.settings, "plain_start": True}, quick.stages),
-        }
+            paper = changed(paper, {"depth": 12, "pair_weight": 1e-4, "byte_weights": True})
+        return {"paper": paper, "quick": changed(quick, {"plain_start": True})}
 
     @property
     def frame(self) -> Frame:

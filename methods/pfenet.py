@@ -6,15 +6,8 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from methods.bases.pfenet import (
-    QUICK,
-    QUICK_SETTINGS,
-    WIDTH,
-    PFENetBase,
-    PFENetBaseSettings,
-    paper_settings,
-    paper_stage,
-)
+from methods.bases.pfenet import WIDTH, PFENetBase, PFENetBaseSettings
+from methods.bases.recipes import changed, pfenet_recipes
 from methods.layers.cnn import VGG_16, import_backbone, to_maps
 from methods.layers.convs import classifier, favour_prior
 from methods.layers.enrichment import PASCAL_SCALES, Enrichment, Scales
@@ -55,13 +48,12 @@ class PFENet(PFENetBase):
 
     @classmethod
     def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
-        settings, stage = paper_settings(benchmark), paper_stage(benchmark)
+        paper, quick = (pfenet_recipes(benchmark)[name] for name in ("paper", "quick"))
         if benchmark == "pascal":
-            settings, stage = settings | {"scales": PASCAL_SCALES}, stage.changed({"batch": 4, "lr": 0.025})
+            paper = changed(paper, {"scales": PASCAL_SCALES}, batch=4, lr=0.025)
         elif benchmark == "coco":  # four GPUs, each with its own batch statistics
-            settings, stage = settings | {"backbone": VGG_16}, stage.changed({"batch": 32, "micro_batch": 8, "lr": 0.2})
-        quick = Recipe(QUICK_SETTINGS | {"batch_statistics": False}, {"episodic": QUICK.changed({"steps": 550})})
-        return {"paper": Recipe(settings, {"episodic": stage}), "quick": quick}
+            paper = changed(paper, {"backbone": VGG_16}, batch=32, micro_batch=8, lr=0.2)
+        return {"paper": paper, "quick": changed(quick, {"batch_statistics": False}, steps=550)}
 
     def segment(self, episodes: Episodes) -> Prediction:
         query, supports = episodes.query, episodes.supports

@@ -6,23 +6,15 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from methods.bases.protoformer import (
-    QUICK,
-    QUICK_SETTINGS,
-    WIDTH,
-    FeedForward,
-    ProtoFormerBase,
-    ProtoFormerSettings,
-    dot,
-    paper_settings,
-)
+from methods.bases.protoformer import WIDTH, FeedForward, ProtoFormerBase, ProtoFormerSettings, dot
+from methods.bases.recipes import protoformer_recipes
 from methods.layers.convs import favour_prior
 from methods.layers.enrichment import PASCAL_SCALES, Enrichment
 from methods.layers.losses import dice
 from registry import METHODS
 from registry.method import Episodes, Prediction, Target
 from registry.network import Task
-from registry.recipes import Recipe, Stage
+from registry.recipes import Recipe
 
 
 def sine_code(side: int, device: torch.device) -> Tensor:
@@ -73,14 +65,8 @@ class ProtoFormer(ProtoFormerBase):
 
     @classmethod
     def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
-        paper = Stage(
-            epochs=30 if benchmark == "coco" else 60, batch=32, optimiser="adam", lr=1e-3, schedule="constant"
-        )
         scales = {"scales": PASCAL_SCALES} if benchmark in ("pascal", "coco") else {}  # on any backbone's grid
-        return {
-            "paper": Recipe(paper_settings(benchmark) | scales, {"episodic": paper}),
-            "quick": Recipe(QUICK_SETTINGS, {"episodic": QUICK}),
-        }
+        return protoformer_recipes(benchmark, epochs=30 if benchmark == "coco" else 60, batch=32, **scales)
 
     def segment(self, episodes: Episodes) -> Prediction:
         query, prototype, prior, _ = self.guidance(episodes)

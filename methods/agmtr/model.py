@@ -12,11 +12,11 @@ from methods.agmtr.aad import AgentAggregationDecoder, superpixel_masks
 from methods.agmtr.ale import AgentLearningEncoder
 from methods.agmtr.attention import agent_cosines
 from methods.agmtr.sad import SemanticAlignmentDecoder
-from methods.bases.agmtr_recipes import agmtr_recipes
+from methods.bases.recipes import agmtr_recipes
+from methods.layers.convs import Upsampler
 from methods.layers.losses import boundary_closeness, class_weights, weighted_cross_entropy
 from methods.layers.matching import masked_mean, support_cells, two_class_logits, unit
 from methods.layers.mmseg import GridSettings, grid_encoder
-from methods.layers.upsampler import Upsampler
 from registry import METHODS
 from registry.frame import Frame
 from registry.method import Episodes, Features, Method, Prediction, Target, Unlabelled

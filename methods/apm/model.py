@@ -10,16 +10,9 @@ from torch import Tensor, nn
 from methods.apm.dcam import Aggregation, AggregationKind
 from methods.apm.dcm import DistributionBranch, distillation
 from methods.apm.tem import AttentionKind, FeedForwardKind, TargetEnhancement
-from methods.bases.protoformer import (
-    QUICK,
-    QUICK_SETTINGS,
-    WIDTH,
-    ProtoFormerBase,
-    ProtoFormerSettings,
-    dot,
-    paper_settings,
-)
-from methods.bases.pspnet import PSPNet, base_stages
+from methods.bases.protoformer import WIDTH, ProtoFormerBase, ProtoFormerSettings, dot
+from methods.bases.pspnet import PSPNet
+from methods.bases.recipes import protoformer_recipes, with_base_stage
 from methods.layers.convs import favour_prior
 from methods.layers.enrichment import Enrichment
 from methods.layers.losses import cross_entropy, dice
@@ -27,7 +20,7 @@ from methods.layers.matching import resize
 from registry import METHODS
 from registry.method import Episodes, Prediction, Target
 from registry.network import Task
-from registry.recipes import Recipe, Stage
+from registry.recipes import Recipe
 
 
 class APMSettings(ProtoFormerSettings):
@@ -87,13 +80,8 @@ class APM(ProtoFormerBase):
 
     @classmethod
     def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
-        base = base_stages(benchmark)
         epochs, batch = 100 if benchmark == "coco" else 50, 20 if shots == 1 else 15
-        paper = Stage(epochs=epochs, batch=batch, optimiser="adam", lr=1e-3, schedule="constant")
-        return {
-            "paper": Recipe(paper_settings(benchmark), {"base": base["paper"], "episodic": paper}),
-            "quick": Recipe(QUICK_SETTINGS, {"base": base["quick"], "episodic": QUICK}),
-        }
+        return with_base_stage(protoformer_recipes(benchmark, epochs=epochs, batch=batch), benchmark)
 
     def adopt(self, name: str, part: PSPNet) -> None:
         self.encoder.load_state_dict(part.encoder.state_dict())

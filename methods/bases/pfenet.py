@@ -3,18 +3,14 @@
 from pydantic import PositiveFloat
 from torch import Tensor
 
-from methods.layers.cnn import CNN, PLAIN_RESNET_50, CNNSettings, to_maps, to_rows
+from methods.layers.cnn import CNN, CNNSettings, to_maps, to_rows
 from methods.layers.convs import concatenate, reduction
 from methods.layers.prior import prototype, soft_mask, target_cells
 from registry.frame import Frame
 from registry.method import Features, Method
 from registry.network import Task
-from registry.recipes import Stage
 
 WIDTH = 256
-
-QUICK_SETTINGS = {"backbone": PLAIN_RESNET_50, "target_weight": 6.0, "prior_gain": 30.0}
-QUICK = Stage(steps=400, batch=4, lr=3e-4, warmup=0.05, clip=1.0, augment="flips")
 
 
 class PFENetBaseSettings(CNNSettings):
@@ -25,26 +21,6 @@ class PFENetBaseSettings(CNNSettings):
     """
 
     target_weight: PositiveFloat = 1.0
-
-
-def paper_stage(benchmark: str) -> Stage:
-    """BAM's meta stage, which DMNet carries over to iSAID. The released code applies ten times its configured rate."""
-    coco = benchmark == "coco"
-    return Stage(
-        epochs=50 if coco else 200,
-        batch=8,
-        optimiser="sgd",
-        lr=0.05,
-        weight_decay=1e-4,
-        augment="pfenet",
-        scale=(0.8, 1.25) if coco else (0.9, 1.1),
-    )
-
-
-def paper_settings(benchmark: str) -> dict[str, object]:
-    """The input of PFENet and BAM. Other benchmarks keep their own size."""
-    sizes = {"pascal": {"size": 473}, "coco": {"size": 641}}
-    return {"normalisation": "imagenet", **sizes.get(benchmark, {})}
 
 
 class PFENetBase(Method):

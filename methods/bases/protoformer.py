@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from methods.layers.cnn import CNN, PLAIN_RESNET_50, CNNSettings, to_maps, to_rows
+from methods.layers.cnn import CNN, CNNSettings, to_maps, to_rows
 from methods.layers.convs import concatenate, reduction
 from methods.layers.enrichment import Scales
 from methods.layers.matching import resize
@@ -13,12 +13,8 @@ from methods.layers.prior import prior_mask, prototype, soft_mask, target_cells
 from registry.frame import Frame
 from registry.method import Episodes, Features, Method
 from registry.network import Task
-from registry.recipes import Stage
 
 WIDTH = 64
-
-QUICK_SETTINGS = {"backbone": PLAIN_RESNET_50, "prior_gain": 15.0}
-QUICK = Stage(steps=400, batch=4, lr=3e-4, warmup=0.05, clip=1.0, augment="flips")
 
 
 class ProtoFormerSettings(CNNSettings):
@@ -29,12 +25,6 @@ class ProtoFormerSettings(CNNSettings):
     """
 
     scales: Scales | None = None
-
-
-def paper_settings(benchmark: str) -> dict[str, object]:
-    """The input of ProtoFormer and APM. Other benchmarks keep their own size."""
-    natural = {"size": 473} if benchmark in ("pascal", "coco") else {}
-    return {"normalisation": "imagenet", **natural}
 
 
 class Guidance(NamedTuple):

@@ -11,27 +11,6 @@ from methods.layers.convs import classifier, conv_relu
 from methods.layers.matching import resize
 from registry import IGNORE
 from registry.network import NetworkSettings, Segmenter, Task
-from registry.recipes import Stage
-
-
-def base_stages(benchmark: str) -> dict[str, Stage]:
-    """Its stage in the `paper` and `quick` recipes. Other benchmarks take PASCAL's values at their own size."""
-    coco = benchmark == "coco"
-    paper = Stage(
-        epochs=20 if coco else 100,
-        batch=12,
-        crop=417 if benchmark in ("pascal", "coco") else None,
-        optimiser="sgd",
-        lr=2.5e-3,
-        encoder_lr=1.0 if coco else 0.1,
-        weight_decay=1e-4,
-        augment="pfenet",
-        scale=(0.5, 2.0),
-    )
-    quick = Stage(
-        steps=150, batch=8, crop=128, lr=1e-3, encoder_lr=0.01, warmup=0.05, augment="pfenet", scale=(0.6, 1.2)
-    )
-    return {"paper": paper, "quick": quick}
 
 
 class PyramidHead(nn.Module):
@@ -74,6 +53,5 @@ class PSPNet(Segmenter):
 
     def losses(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
         logits = self.head(self.encoder.high(self.encoder.middle(images)[1]))
-        return {
-            "main": functional.cross_entropy(resize(logits.float(), labels.shape[-2:]), labels, ignore_index=IGNORE)
-        }
+        logits = resize(logits.float(), labels.shape[-2:])
+        return {"main": functional.cross_entropy(logits, labels, ignore_index=IGNORE)}

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from methods.layers.matching import resize
+
 
 def conv(inputs: int, outputs: int, kernel: int = 1, *, bias: bool = False, dilation: int = 1) -> nn.Conv2d:
     """A convolution that keeps the size."""
@@ -57,3 +59,26 @@ def concatenate(*maps: Tensor) -> Tensor:
     height, width = maps[0].shape[-2:]
     tiled = (part[:, :, None, None].expand(-1, -1, height, width) if part.ndim == 2 else part for part in maps)
     return torch.cat([part.to(maps[0].dtype).permute(0, 2, 3, 1) for part in tiled], dim=-1).permute(0, 3, 1, 2)
+
+
+class Upsampler(nn.Module):
+    """Bilinear doubling plus a learned residual, which starts at zero if `start_plain`."""
+
+    def __init__(self, width: int, *, start_plain: bool) -> None:
+        super().__init__()
+        last = nn.Conv2d(256, width, 1)
+        self.layers = nn.Sequential(
+            nn.Conv2d(width, 256, 1),
+            nn.ReLU(),
+            nn.Dropout(0.1),
+            nn.ConvTranspose2d(256, 256, 2, stride=2),
+            nn.ReLU(),
+            nn.Dropout(0.1),
+            zeroed(last) if start_plain else last,
+        )
+
+    def forward(self, patches: Tensor) -> Tensor:
+        """`(…, h, w, C)` to `(…, 4·h·w, C)` cells in row-major order."""
+        maps = patches.flatten(0, -4).permute(0, 3, 1, 2)
+        doubled = resize(maps, (2 * maps.shape[2], 2 * maps.shape[3])) + self.layers(maps)
+        return doubled.permute(0, 2, 3, 1).reshape(*patches.shape[:-3], -1, patches.shape[-1])
