@@ -28,7 +28,7 @@ RELEASED_NAMES = {
 
 
 def gram(second: Tensor, inner_products: InnerProducts) -> Tensor:
-    """The `(N, C, C)` float32 cosines between the channels of `(N, h, w, C)` features."""
+    """Returns the Gram matrix of `(N, h, w, C)` features: the `(N, C, C)` float32 cosines between their channels."""
     with torch.autocast(second.device.type, enabled=False):
         images = second.flatten(1, 2).mT.float().contiguous()
         products = torch.stack([inner_products(channels, channels) for channels in images])
@@ -37,7 +37,7 @@ def gram(second: Tensor, inner_products: InnerProducts) -> Tensor:
 
 
 class ASPP(nn.Module):
-    """Five branches, joined: the global mean, a 1×1 convolution and three dilated ones."""
+    """Atrous spatial pyramid pooling: joins the global mean, a 1×1 convolution and three dilated ones."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class ASPP(nn.Module):
 
 
 class Merge(nn.Module):
-    """A learned sum of two maps, which starts as the first alone."""
+    """A learned weighted sum of two maps, initialised to return the first."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -131,7 +131,7 @@ class BAM(PFENetBase):
         return Prediction(scores, {"meta_logits": meta, "base_logits": query["base_logits"], "prior": prior})
 
     def shot_weights(self, differences: Tensor) -> Tensor:
-        """`(B, K)` weights that sum to 1, from how each support's scene differs from the query's."""
+        """Returns `(B, K)` weights that sum to 1, from the `(B, K)` Gram distances between supports and query."""
         if self.kshot_rw is None:
             return torch.ones_like(differences)
         ranked, order = differences.sort(dim=1, stable=True)

@@ -1,8 +1,8 @@
 """Training-free matching on a frozen DINOv2, refined on the query.
 
-A support becomes a few prototypes of its target and of its background. They are matched with the query's cells in both
-directions, which gives each cell its evidence. The query then corrects that from within: cells that are near and alike
-share their evidence, and the most and the least convincing cells serve as a second, closer support.
+Each support is clustered into a few target and background prototypes. Matching them with the query's cells in both
+directions gives each cell a score, called its evidence. The evidence is then smoothed between query cells that are near
+and alike, and the cells with the highest and the lowest evidence serve as a second support from the query itself.
 
 Letters: `n` = h·w cells, and `P` prototypes of a region.
 """
@@ -34,7 +34,7 @@ SEED_SHARPNESS = (7.0, 35.0)  # the background is varied, so its seed is the bro
 CLUSTER_ROUNDS = 3
 LEAST_CLAIM = 0.05  # bounds what a cell loses when no prototype picks it
 UNSEEN_BACKGROUND = 0.35  # stands in for the background's cosine when no support shows any
-PRESENT = 0.03  # the evidence under which the query's best cells are doubted
+PRESENT = 0.03  # if the query's best cells have less evidence than this, the target may be absent
 ALIKE = 0.63  # nine in ten supports have a lower likeness between their target and their background
 
 
@@ -51,11 +51,11 @@ class DinoSettings(ViTSettings):
         feature_affinity: How much the cosine of two query cells adds to their log-affinity.
         colour_affinity: How much the distance between their mean colours, as RGB in [0, 1], takes from it.
         reach: The standard deviation of the affinity's Gaussian window, as a share of the frame's side.
-        self_target: The weight of a cell's likeness to the query's most convincing cells.
-        self_background: The weight of its likeness to the least convincing ones.
-        doubt: How fast all scores fall as the evidence of the most convincing cells sinks under `PRESENT`.
-        caution: How fast the threshold rises as that likeness passes `ALIKE`. In a uniform scene, all cells resemble
-            the target.
+        self_target: The weight of a cell's likeness to the query's cells of highest evidence.
+        self_background: The weight of its likeness to those of lowest evidence.
+        doubt: How fast all scores fall as the highest evidence sinks under `PRESENT`.
+        caution: How fast the threshold rises as the cosine between a support's target and background passes `ALIKE`.
+            In a uniform scene, all cells resemble the target.
         threshold: The score over which a cell is target. Raise it for fewer false positives.
     """
 
@@ -75,9 +75,9 @@ class DinoSettings(ViTSettings):
 
 
 class PositionDebiasedViT(ViT):
-    """Features of two blocks, without the directions that tell where a cell lies.
+    """A ViT that joins two blocks' features, after projecting out the directions that encode a cell's position.
 
-    Left in, those make a support's target match whatever lies at the same place in the query.
+    Those directions would make a support's target match whatever lies at the same position in the query.
 
     Attributes:
         positions: `(2, rank, C)` orthonormal directions for each block. They follow from the weights, so they are not
@@ -94,7 +94,7 @@ class PositionDebiasedViT(ViT):
 
     @torch.no_grad()
     def load_pretrained(self) -> None:
-        """Also finds `positions`: over a grey image with faint noise, features vary mostly with their place."""
+        """Loads the weights and finds `positions`: the main directions of variation over a faintly noisy grey image."""
         super().load_pretrained()
         noise = torch.rand(1, 3, self.size, self.size, generator=torch.Generator().manual_seed(0))
         cells = self.tapped(0.5 + 0.1 * (noise.to(self.positions.device) - 0.5))[0]
@@ -102,7 +102,7 @@ class PositionDebiasedViT(ViT):
         self.positions.copy_(directions[:, : self.positions.shape[1]])
 
     def tapped(self, images: Tensor) -> Tensor:
-        """`(N, 3, H, W)` RGB in [0, 1] to `(N, 2, n, C)` unit cells of the early block and of the last."""
+        """Returns `(N, 2, n, C)` unit cells of the early and the last block, for `(N, 3, H, W)` RGB in [0, 1]."""
         blocks = self.model.blocks
         split = max(1, 3 * len(blocks) // 4)
         early = blocks[:split](self.embed(images))
@@ -110,7 +110,7 @@ class PositionDebiasedViT(ViT):
         return unit(self.model.norm(tokens)[:, :, self.model.num_prefix_tokens :])
 
     def forward(self, images: Tensor) -> Tensor:
-        """`(N, 3, H, W)` RGB in [0, 1] to `(N, h, w, 2C)` float32 unit cells."""
+        """Returns the `(N, h, w, 2C)` float32 unit cells of `(N, 3, H, W)` RGB images in [0, 1]."""
         cells = self.tapped(images)
         with torch.autocast(cells.device.type, enabled=False):
             blocks = unit(cells - cells @ self.positions.mT @ self.positions).unbind(dim=1)
@@ -119,7 +119,7 @@ class PositionDebiasedViT(ViT):
 
 
 def cluster(cells: Tensor, weights: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Soft spherical k-means of a region, started from cells evenly spaced along its area.
+    """Clusters a region's cells by soft spherical k-means, starting from cells evenly spaced through its area.
 
     Args:
         cells: `(N, n, C)` float32 unit vectors.
@@ -140,12 +140,12 @@ def cluster(cells: Tensor, weights: Tensor, count: int) -> tuple[Tensor, Tensor]
 
 
 def soft_nearest(similarity: Tensor, shares: Tensor) -> Tensor:
-    """`(B, n)` soft maxima of `(B, M, n)` cosines, over prototypes with `(B, M)` shares that sum to 1."""
+    """Returns the `(B, n)` soft maxima of `(B, M, n)` cosines over prototypes, whose `(B, M)` shares sum to 1."""
     return (FORWARD_SHARPNESS * similarity + shares.log()[..., None]).logsumexp(dim=1) / FORWARD_SHARPNESS
 
 
 def claims(similarity: Tensor, shares: Tensor) -> Tensor:
-    """How much of the target picks each query cell as its match: `(B, n)` with mean 1, from the same arguments."""
+    """Returns how much of the target picks each query cell as its match: `(B, n)`, mean 1. See `soft_nearest`."""
     picks = (BACKWARD_SHARPNESS * similarity).softmax(dim=2)
     return similarity.shape[2] * (shares[..., None] * picks).sum(dim=1)
 
@@ -172,12 +172,12 @@ class Dino(Method):
         return Frame(self.encoder.size, align_corners=False, antialias=True)
 
     def encode(self, images: Tensor) -> Features:
-        """`cells`, `(N, n, 2C)` float16 unit vectors, and their mean `colours`, `(N, n, 3)`."""
+        """Returns `cells`, `(N, n, 2C)` float16 unit vectors, and their mean `colours`, `(N, n, 3)`."""
         colours = functional.adaptive_avg_pool2d(images, self.encoder.grid).flatten(2).mT
         return {"cells": self.encoder(images).flatten(1, 2).half(), "colours": colours}
 
     def as_query(self, features: Features) -> Features:
-        """`cells`, and their `affinity`: `(N, n, n)` float16 whose rows sum to 1."""
+        """Returns `cells`, and their `affinity` to one another: `(N, n, n)` float16 whose rows sum to 1."""
         settings, grid, cells = self.settings, self.encoder.grid, features["cells"].float()
         steps = torch.arange(grid, device=cells.device) / (grid * settings.reach)
         window = (steps[:, None] - steps).square() / 2
@@ -191,7 +191,7 @@ class Dino(Method):
         return {"cells": features["cells"], "affinity": affinity.half()}
 
     def as_support(self, features: Features, masks: Tensor) -> Features:
-        """`prototypes`, `(N, 2, P, 2C)`, and their `shares`, `(N, 2, P)`: the background's, then the target's."""
+        """Returns `prototypes`, `(N, 2, P, 2C)`, and their `shares`, `(N, 2, P)`: background first, then target."""
         regions = torch.stack([masks == 0, masks == 1], dim=1).float()
         weights = functional.adaptive_avg_pool2d(regions, self.encoder.grid).flatten(2)
         cells = features["cells"].float()
@@ -209,7 +209,7 @@ class Dino(Method):
         return Prediction(scores.unflatten(-1, (self.encoder.grid, -1)))
 
     def evidence(self, cells: Tensor, supports: Features) -> Tensor:
-        """What the supports say of a query's `(B, n, 2C)` cells: `(B, n)`, positive for the target."""
+        """Returns `(B, n)` scores of the query's `(B, n, 2C)` cells against the supports, positive for the target."""
         prototypes = supports["prototypes"].transpose(1, 2).flatten(1, 3)
         shares = functional.normalize(supports["shares"].transpose(1, 2).flatten(2), p=1, dim=2)
         background, target = cosines(prototypes, cells).chunk(2, dim=1)
@@ -219,12 +219,12 @@ class Dino(Method):
         return soft_nearest(target, shares[:, 1]) - rival + self.settings.backward * backward
 
     def threshold_offset(self, supports: Features) -> Tensor:
-        """`(B, 1)`: what is added to the threshold, from the mean cosine between target and background prototypes."""
+        """Returns the threshold's `(B, 1)` rise, from the mean cosine between target and background prototypes."""
         background, target = (supports["prototypes"] * supports["shares"][..., None]).sum(dim=3).unbind(dim=2)
         return self.settings.caution * ((background * target).sum(dim=2).mean(dim=1, keepdim=True) - ALIKE).relu()
 
     def refine(self, evidence: Tensor, cells: Tensor, affinity: Tensor) -> Tensor:
-        """`(B, n)` margins from `(B, n)` evidence, and the query's `(B, n, 2C)` cells and `(B, n, n)` affinity."""
+        """Returns `(B, n)` margins from `(B, n)` evidence, the query's `(B, n, 2C)` cells and `(B, n, n)` affinity."""
 
         def spread(values: Tensor) -> Tensor:
             return (values[:, None] @ affinity.mT)[:, 0]

@@ -44,14 +44,14 @@ RELEASED_VIT_B = "B_16-i1k-300ep-lr_0.001-aug_medium1-wd_0.1-do_0.0-sd_0.0--imag
 
 
 def partition(background: Tensor, first: Tensor) -> Tensor:
-    """Divides backgrounds into five regions about seeds that lie far apart.
+    """Divides each background into five regions, the cells nearest to five seeds that lie far apart.
 
     Args:
-        background: `(…, n)` bool on a square grid. One of under five cells also takes the grid's first five.
-        first: `(…)` in [0, 1): which of its cells, in row-major order, is the first seed.
+        background: `(…, n)` bool on a square grid. If under five cells are set, the grid's first five are added.
+        first: `(…)` in [0, 1): how far through the background's cells, in row-major order, the first seed lies.
 
     Returns:
-        `(…, 5, n)` bool.
+        The regions' masks, `(…, 5, n)` bool.
     """
     indices = torch.arange(background.shape[-1], device=background.device)
     rows, columns = indices // (side := math.isqrt(len(indices))), indices % side
@@ -67,7 +67,7 @@ def partition(background: Tensor, first: Tensor) -> Tensor:
 
 
 def proxies(cells: Tensor, masks: Tensor, first: Tensor, *, eps: float) -> Tensor:
-    """`(B, 1 + 5K, C)`: the target's mean, then the background regions' means, shot by shot.
+    """Returns the `(B, 1 + 5K, C)` proxies: the target's mean feature, then each background region's, shot by shot.
 
     Args:
         cells: `(B, K, n, C)`.
@@ -82,7 +82,10 @@ def proxies(cells: Tensor, masks: Tensor, first: Tensor, *, eps: float) -> Tenso
 
 
 def pairwise_loss(query: Tensor, supports: Tensor, query_labels: Tensor, support_labels: Tensor) -> Tensor:
-    """Pulls together `(B, n, C)` query and `(B, m, C)` support cells whose labels agree, unless both are background."""
+    """Returns the binary cross-entropy of "same label" over pairs of `(B, n, C)` query and `(B, m, C)` support cells.
+
+    Pairs in which both cells are background, or either is ignored, are left out.
+    """
     rows, columns = support_labels[:, :, None], query_labels[:, None]
     kept = (rows != IGNORE) & (columns != IGNORE) & ((rows == 1) | (columns == 1))
     logits = 10 * (unit(supports) @ unit(query).mT).float()
@@ -125,7 +128,7 @@ class FPTrans(Method):
 
     @classmethod
     def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
-        """The paper has no iSAID recipe, so there, and on any other benchmark that it lacks, it takes AgMTR's."""
+        """Returns its recipes. On iSAID, and any other benchmark that its paper lacks, they are AgMTR's."""
         paper, quick = (agmtr_recipes(benchmark)[name] for name in ("paper", "quick"))
         if benchmark in ("pascal", "coco"):
             batch = 4 if benchmark == "pascal" else 16 if shots == 1 else 8
@@ -145,7 +148,7 @@ class FPTrans(Method):
         return {**features, "mask": masks, "frozen": self.frozen(features["pixels"]).flatten(1, 2)}
 
     def draw(self, episodes: Episodes) -> tuple[Tensor, Tensor]:
-        """Each episode's `(B, 1 + 5K)` distinct pool entries, and `(B, 2, K)` first seeds for its two partitions."""
+        """Returns random `(B, 1 + 5K)` distinct pool entries, and `(B, 2, K)` first seeds for the two partitions."""
         generators = episodes.generators()
         entries = [torch.randperm(len(self.pool), generator=generator)[: self.vectors] for generator in generators]
         firsts = [torch.rand(2, self.task.shots, generator=generator) for generator in generators]
@@ -167,12 +170,10 @@ class FPTrans(Method):
         if not self.training:
             return Prediction(scores)
         # As released, the background prompts form five groups whatever K is.
-        groups = [
-            prompts[:, :TOKENS].mean(dim=1, keepdim=True),
-            prompts[:, TOKENS:].unflatten(1, (REGIONS, -1)).mean(2),
-        ]
+        target = prompts[:, :TOKENS].mean(dim=1, keepdim=True)
+        groups = torch.cat([target, prompts[:, TOKENS:].unflatten(1, (REGIONS, -1)).mean(dim=2)], dim=1)
         extras = {
-            "prompt_scores": logits(self.upsampler(torch.cat(groups, dim=1)[:, :, None, None])[:, :, 0]),
+            "prompt_scores": logits(self.upsampler(groups[:, :, None, None])[:, :, 0]),
             "query_cells": query,
             "support_cells": support_features.flatten(1, 2),
             "support_labels": to_grid(supports["mask"].flatten(0, 1), side).view(len(query), -1),
@@ -204,10 +205,9 @@ class FPTrans(Method):
         extras, masks, settings = prediction.extras, target.masks, self.settings
         closeness = boundary_closeness(masks)
         weights = 1 + ((255 * closeness).floor() if settings.byte_weights else closeness)
+        weights = weights * class_weights(masks, settings.target_weight)
         logits = torch.stack([prediction.scores, extras["prompt_scores"]], dim=1)
-        features, prompts = weighted_cross_entropy(
-            logits, masks, weights * class_weights(masks, settings.target_weight)
-        )
+        features, prompts = weighted_cross_entropy(logits, masks, weights)
         query_labels = to_grid(masks, prediction.scores.shape[-1])
         pairs = pairwise_loss(extras["query_cells"], extras["support_cells"], query_labels, extras["support_labels"])
         return {"features": features, "prompts": prompts, "pairs": settings.pair_weight * pairs}

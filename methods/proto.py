@@ -1,4 +1,4 @@
-"""The training-free reference."""
+"""Plain prototype matching, the reference method that needs no training."""
 
 import torch
 from torch import Tensor

@@ -18,7 +18,7 @@ from registry.recipes import Recipe
 
 
 def sine_code(side: int, device: torch.device) -> Tensor:
-    """DETR's `(side², 64)` position code: 32 channels for the row, then 32 for the column."""
+    """Returns DETR's `(side², 64)` sine position encoding: 32 channels for the row, then 32 for the column."""
     coordinates = torch.arange(1, side + 1, device=device) * 2 * math.pi / (side + 1e-6)
     angles = coordinates[:, None] / 10_000 ** (torch.arange(0, WIDTH // 2, 2, device=device) / (WIDTH // 2))
     code = torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)
@@ -40,7 +40,7 @@ class PrototypeDecoder(nn.Module):
         self.position = nn.Parameter(torch.randn(WIDTH))
 
     def forward(self, prototype: Tensor, query: Tensor) -> Tensor:
-        """Refines a `(B, 64)` prototype on `(B, 64, h, w)` maps."""
+        """Returns the `(B, 64)` prototype, refined by attending to the query's `(B, 64, h, w)` maps."""
         token, memory = prototype[:, None].float(), query.flatten(2).mT.float()
         placed = token + self.position
         token = self.own_norm(token + self.dropout(self.own(placed, placed, token)[0]))

@@ -15,7 +15,7 @@ from registry.labels import resize_labels
 
 @dataclass(frozen=True)
 class Frame:
-    """The square that a method sees.
+    """The square input that a method sees, with the resizing of images and labels to it, and of scores back.
 
     Attributes:
         size: Its side S, in pixels.
@@ -31,18 +31,18 @@ class Frame:
     antialias: bool = False
 
     def image(self, pixels: np.ndarray) -> np.ndarray:
-        """`(H, W, 3)` uint8 in the original frame to `(S, S, 3)`."""
+        """Returns an original `(H, W, 3)` uint8 image resized to `(S, S, 3)`."""
         height, width = self._inner(pixels.shape)
         if self.antialias:
             return self._pad(np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR)), 0)
         return self._pad(cv2.resize(pixels, (width, height)), 0)
 
     def labels(self, labels: np.ndarray) -> np.ndarray:
-        """`(H, W)` integer labels in the original frame to `(S, S)`; padding is ignored."""
+        """Returns original `(H, W)` integer labels resized to `(S, S)`. Padding gets the ignored label."""
         return self._pad(resize_labels(labels, *self._inner(labels.shape)), IGNORE)
 
     def mask(self, mask: np.ndarray) -> np.ndarray:
-        """As `labels` for a mask of 0, 1 and 255, but a target too small to survive keeps the pixels it touches."""
+        """Resizes a mask of 0, 1 and 255 like `labels`, but a target that would vanish gets the pixels it touches."""
         resized = self.labels(mask)
         if not (resized == 1).any():
             height, width = self._inner(mask.shape)

@@ -1,7 +1,8 @@
 """The contract between a few-shot method and the harness.
 
-An image passes through `encode`, then through the step for its role, and `segment` combines an episode's images. The
-harness batches the steps and caches their outputs, so in evaluation each output row must depend on its input row alone.
+An image passes through `encode`, then through the step for its role: `as_query`, `as_support` or `as_unlabelled`.
+`segment` then combines an episode's images. The harness batches the steps and caches their outputs, so in evaluation
+each output row must depend on its input row alone. "In the frame" means resized to the method's input by its `frame`.
 """
 
 from abc import abstractmethod
@@ -23,7 +24,7 @@ Features = dict[str, Tensor]
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """A CPU tensor on the device. Unlike a plain `to`, this does not wait for a GPU to finish its work."""
+    """Returns a CPU tensor copied to the device. Unlike a plain `to`, it does not wait for a GPU to finish its work."""
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=device.type == "cuda")
 
 
@@ -32,7 +33,7 @@ class Unlabelled:
     """The unlabelled images that a method wants with each episode.
 
     Attributes:
-        count: The most it takes.
+        count: The largest number of images that it takes.
         source: Images known to hold the episode's `class`, or any of the `split`.
     """
 
@@ -50,7 +51,7 @@ class Episodes:
         unlabelled: From `as_unlabelled`; each tensor is `(B, U, …)`, zero where an episode has fewer than U images.
             It is empty if no episode has any.
         seeds: One for each episode, the same in every run.
-        classes: In training, `(B,)` int64: each episode's place among the base classes, from 1. None in evaluation.
+        classes: In training, `(B,)` int64: each episode's index among the base classes, from 1. None in evaluation.
     """
 
     query: Features
@@ -60,13 +61,13 @@ class Episodes:
     classes: Tensor | None = None
 
     def generators(self) -> list[torch.Generator]:
-        """A fresh CPU generator for each episode, so that random draws do not depend on batching or order."""
+        """Returns a newly seeded CPU generator for each episode, so that draws do not depend on batching or order."""
         return [torch.Generator().manual_seed(seed) for seed in self.seeds]
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """What a method makes of a batch of episodes.
+    """A method's output for a batch of episodes.
 
     Attributes:
         scores: `(B, 2, h, w)` float on any grid that spans the frame: background, then target. The larger one wins,
@@ -82,7 +83,7 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Target:
-    """What a training step knows.
+    """The ground truth that a training step's losses are computed against.
 
     Attributes:
         masks: The queries' labels, `(B, H, W)` int64 in the frame; 0 background, 1 target, 255 ignored.
@@ -95,14 +96,14 @@ class Target:
 
 @dataclass(frozen=True)
 class Imported:
-    """A checkpoint of the method's authors, in our terms.
+    """A checkpoint that a method's authors released, translated to our keys and settings.
 
     Attributes:
         state: A state dict for the method. Only `rebuilt` may be absent from it.
         settings: The settings that its shapes imply.
         base_classes: How many classes it was built for, where its shapes tell.
         rebuilt: The attribute of a frozen encoder that the file omits, and that takes its pretrained weights.
-        weights_file: Names the file that the user must give for that, where timm's weights are not the authors'.
+        weights_file: Describes the weights that the user must give for `rebuilt`, where timm's are not the authors'.
     """
 
     state: dict[str, Tensor]
@@ -117,7 +118,7 @@ class Method(Network):
 
     Attributes:
         title: Its name in tables; by default, the registered name.
-        parts: The networks that stages of the same name train first. See `adopt`.
+        parts: Multi-class networks to train before the method, by the name of the stage that trains each. See `adopt`.
         frozen_encode: Whether `encode` gives the same output throughout training, so that it may be cached there too.
     """
 
@@ -127,24 +128,24 @@ class Method(Network):
 
     @classmethod
     def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
-        """Its recipes for that benchmark and K, usually `paper` and `quick`. Empty if it does not train."""
+        """Returns its named recipes for that benchmark and K, usually `paper` and `quick`; none if it never trains."""
         return {}
 
     @property
     def unlabelled(self) -> Unlabelled:
-        """The unlabelled images that it wants."""
+        """How many unlabelled images it takes with each episode, and from where."""
         return Unlabelled()
 
     @abstractmethod
     def encode(self, images: Tensor) -> Features:
-        """The work that every role shares, on `(N, 3, H, W)` float32 RGB in [0, 1], in the frame."""
+        """Returns the features that every role shares, of `(N, 3, H, W)` float32 RGB in [0, 1], in the frame."""
 
     def as_query(self, features: Features) -> Features:
-        """The work on a query that does not depend on its episode."""
+        """Returns a query's features, after any work on `encode`'s output that does not depend on the episode."""
         return features
 
     def as_support(self, features: Features, masks: Tensor) -> Features:
-        """The work on a support that does not depend on its episode.
+        """Returns a support's features, after any work with its mask that does not depend on the episode.
 
         Args:
             features: From `encode`.
@@ -153,26 +154,26 @@ class Method(Network):
         return {**features, "mask": masks}
 
     def inspect_unlabelled(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
-        """CPU work on an unlabelled image, `(H, W, 3)` uint8 in the frame. It runs in the loading threads."""
+        """Returns arrays made in the loading threads from an unlabelled image, `(H, W, 3)` uint8 in the frame."""
         return {}
 
     def as_unlabelled(self, features: Features, inspected: Features) -> Features:
-        """The work on an unlabelled image that does not depend on its episode, given `inspect_unlabelled`'s arrays."""
+        """Returns an unlabelled image's features, from the outputs of `encode` and `inspect_unlabelled`."""
         return features
 
     @abstractmethod
     def segment(self, episodes: Episodes) -> Prediction:
-        """Scores the queries."""
+        """Returns the scores of each episode's query."""
 
     def losses(self, prediction: Prediction, target: Target) -> dict[str, Tensor]:
-        """Named, weighted scalar terms, whose sum is minimised."""
+        """Returns the named loss terms, as weighted scalars. Training minimises their sum."""
         raise UserError(f"{type(self).__name__} has a training stage but no losses. Define its `losses` method.")
 
     def adopt(self, name: str, part: Any) -> None:
-        """Takes the weights of a trained part. By default they go to the attribute of the same name."""
+        """Copies in the weights of a trained part. By default they go to the submodule of the same name."""
         self.get_submodule(name).load_state_dict(part.state_dict())
 
     @classmethod
     def import_state(cls, state: dict[str, Tensor], origin: Path, shots: int) -> Imported:
-        """Translates the state dict of a checkpoint that its authors released, read from `origin`, for K `shots`."""
+        """Returns the authors' released state dict, read from `origin`, translated for a run with K `shots`."""
         raise UserError(f"{origin} was not written by fssbench, and {cls.__name__} reads no other checkpoints.")

@@ -34,7 +34,7 @@ class NetworkSettings(Record):
 
 @dataclass(frozen=True)
 class Task:
-    """What a network is built for.
+    """The facts about a run that a network's constructor needs.
 
     Attributes:
         shots: K, the supports in an episode.
@@ -46,7 +46,7 @@ class Task:
 
 
 class Encoder(nn.Module, ABC):
-    """A pretrained part of a network. It is built with random weights, which a checkpoint or this hook replaces."""
+    """A pretrained part of a network. It is built with random weights; a checkpoint or `load_pretrained` follows."""
 
     @abstractmethod
     def load_pretrained(self) -> None:
@@ -82,7 +82,7 @@ class Network(nn.Module, ABC):
         return nn.functional.linear(rows, others)
 
     def encoders(self) -> Iterator[Encoder]:
-        """Its pretrained parts."""
+        """Returns its submodules that have pretrained weights."""
         return (module for module in self.modules() if isinstance(module, Encoder))
 
 
@@ -91,7 +91,7 @@ class Segmenter(Network):
 
     @abstractmethod
     def losses(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        """Named scalar terms, whose sum is minimised.
+        """Returns the named scalar loss terms. Training minimises their sum.
 
         Args:
             images: `(N, 3, H, W)` float32 RGB in [0, 1], in the frame.

@@ -11,7 +11,7 @@ from registry.records import Record
 
 
 class Stage(Record):
-    """One run of the optimiser. Users change a field with `--set train.<field>=…`.
+    """One training run within a recipe. Users change a field with `--set train.<field>=…`.
 
     Checkpoints are identified by the fields that differ from these defaults, so a default must never change.
 
@@ -62,7 +62,7 @@ class Stage(Record):
         return self
 
     def changed(self, overrides: Mapping[str, Any]) -> Self:
-        """This stage with a user's overrides, whose length replaces the recipe's in either unit."""
+        """Returns this stage with fields overridden. Overriding either `steps` or `epochs` clears the other."""
         cleared = {"steps": None, "epochs": None} if {"steps", "epochs"} & overrides.keys() else {}
         return self.parse({**dict(self), **cleared, **overrides}, spell="train.{}".format)
 
@@ -72,15 +72,15 @@ class Stage(Record):
         return not (self.steps or self.epochs)
 
     def epoch_steps(self, images: int) -> int:
-        """Steps in an epoch over so many eligible images; the last, partial batch is dropped."""
+        """Returns the number of steps in an epoch over that many eligible images. A last, partial batch is dropped."""
         return max(1, (self.epoch_size or images) // self.batch)
 
     def length(self, images: int) -> int:
-        """Steps in the stage."""
+        """Returns the number of steps in the stage, given the number of eligible images."""
         return self.steps or (self.epochs or 0) * self.epoch_steps(images)
 
     def rate(self, step: int, steps: int) -> float:
-        """The learning rate of step number `step`, counted from 0, of `steps`."""
+        """Returns the learning rate at `step`, counted from 0, in a stage of `steps` steps."""
         decay = (1 - step / steps) ** 0.9 if self.schedule == "poly" else 1.0
         return self.lr * decay * min(1.0, (step + 1) / max(1, math.ceil(self.warmup * steps)))
 

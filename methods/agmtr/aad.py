@@ -1,4 +1,4 @@
-"""The Agent Aggregation Decoder: agents that draw on superpixels of unlabelled images."""
+"""The Agent Aggregation Decoder (AAD), which updates the agents from superpixels of unlabelled images."""
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ EXCLUDED = torch.finfo(torch.float32).min
 
 
 def superpixel_masks(pixels: np.ndarray, segments: int, side: int) -> np.ndarray:
-    """SLIC on `(H, W, 3)` uint8, as `(superpixels, side²)` bool. Those that hold no cell are left out."""
+    """Returns the SLIC superpixels of `(H, W, 3)` uint8 as `(superpixels, side²)` bool, omitting any without a cell."""
     labels = slic(pixels.astype(np.float32) / 255, n_segments=segments, compactness=10, start_label=0)
     cells = to_grid(torch.from_numpy(labels)[None], side)[0].numpy()
     return np.unique(cells)[:, None] == cells
@@ -31,7 +31,7 @@ class GraphAttention(nn.Module):
         self.threshold = threshold
 
     def forward(self, nodes: Tensor, valid: Tensor) -> Tensor:
-        """Updates `(B, m, C)` nodes, of which the `(B, m)` valid ones are in the graph."""
+        """Returns the updated `(B, m, C)` nodes. Only those marked in `(B, m)` `valid` are in the graph."""
         with torch.no_grad():
             linked = (cosines(nodes, unit(nodes)) > self.threshold) & valid[:, None]
         projected = self.project(self.norm(nodes))
@@ -41,7 +41,7 @@ class GraphAttention(nn.Module):
 
 
 class AgentAggregationDecoder(nn.Module):
-    """Eq. 8 and 9."""
+    """Eq. 8 and 9: adds to each agent a mean of the superpixels' prototypes, weighted by their similarity to it."""
 
     def __init__(self, width: int, *, gat: bool, threshold: float) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class AgentAggregationDecoder(nn.Module):
         self.beta = nn.Parameter(torch.tensor(0.4))
 
     def forward(self, agents: Tensor, prototypes: Tensor, valid: Tensor) -> Tensor:
-        """Adds to `(B, A + 1, C)` agents those of the `(B, m, C)` prototypes that are like them and `(B, m)` valid."""
+        """Returns the `(B, A + 1, C)` agents, updated from the `(B, m, C)` prototypes that are `(B, m)` `valid`."""
         if self.graph is not None:
             prototypes = self.graph(prototypes, valid)
         logits = TEMPERATURE * agent_cosines(agents, unit(prototypes))

@@ -1,4 +1,4 @@
-"""The Agent Learning Encoder: agents that divide the support object between them."""
+"""The Agent Learning Encoder (ALE), which makes agents that each describe one part of the support's target."""
 
 import math
 
@@ -10,7 +10,7 @@ from methods.layers.matching import cosines, unit
 
 
 def transport_plan(cost: Tensor, valid: Tensor, *, regularisation: float, iterations: int) -> Tensor:
-    """Eq. 4 and 5, by Sinkhorn's iteration in the log domain, with gradients.
+    """Solves the optimal transport of Eq. 4 and 5 by Sinkhorn's iteration in the log domain, with gradients.
 
     Args:
         cost: `(B, A, n)` float32.
@@ -31,7 +31,7 @@ def transport_plan(cost: Tensor, valid: Tensor, *, regularisation: float, iterat
 
 
 class AgentLearningEncoder(nn.Module):
-    """Eq. 1 to 6."""
+    """Eq. 1 to 6: assigns the target's cells to the agents, and pools each agent from its cells."""
 
     def __init__(
         self, width: int, agents: int, *, from_support: bool, transport: bool, regularisation: float, iterations: int

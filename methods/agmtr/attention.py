@@ -9,16 +9,16 @@ from methods.layers.matching import cosines
 
 
 def agent_cosines(agents: Tensor, unit_cells: Tensor) -> Tensor:
-    """`cosines` for agents, whose length is taken to be at least 1.
+    """Returns `cosines` between agents and cells, dividing by an agent's length or by 1, whichever is larger.
 
-    Features are far longer. But a support without background gives a zero agent, and the gradient of its direction
-    would be without bound.
+    Real features are far longer than 1. The floor is for a support without background, whose zero agent would
+    otherwise get an unbounded gradient.
     """
     return cosines(agents, unit_cells, shortest=1.0)
 
 
 def standardise(cells: Tensor) -> Tensor:
-    """LayerNorm without its scale and shift, which is the part that every block reading these cells shares."""
+    """Returns the cells after LayerNorm without scale and shift, computed once for all the blocks that read them."""
     return functional.layer_norm(cells, cells.shape[-1:])
 
 
@@ -38,8 +38,8 @@ class Mlp(nn.Module):
 class Attention(nn.Module):
     """Pre-norm cross-attention between a few agents and many cells, in either direction.
 
-    By associativity each projection is applied on the agents' side, so no cell is projected. Cells come `standardise`d,
-    and their norm's scale and shift are folded in the same way.
+    Matrix products are associative, so every projection is applied to the few agents and never to the cells. The cells
+    must come from `standardise`; their LayerNorm's scale and shift are also applied on the agents' side.
     """
 
     def __init__(self, width: int) -> None:
@@ -54,11 +54,11 @@ class Attention(nn.Module):
         self.scale = width**-0.5
 
     def normed(self, cells: Tensor) -> Tensor:
-        """Completes the LayerNorm of standardised cells, or of a weighted mean of them."""
+        """Returns standardised cells, or a weighted mean of them, with their LayerNorm's scale and shift applied."""
         return cells * self.cell_scale + self.cell_shift
 
     def weights(self, agents: Tensor, cells: Tensor, allowed: Tensor) -> Tensor:
-        """Eq. 2 and 11: `(B, A, n)` attention of `(B, A, C)` agents to the `allowed` ones of `(B, n, C)` cells.
+        """Returns the `(B, A, n)` attention of `(B, A, C)` agents to the `allowed` `(B, n, C)` cells (Eq. 2, 11).
 
         An agent that is allowed no cell gets a row of zeros.
         """
@@ -67,11 +67,11 @@ class Attention(nn.Module):
         return logits.masked_fill(~allowed, torch.finfo(torch.float32).min).softmax(dim=-1) * allowed
 
     def gather(self, weights: Tensor, cells: Tensor) -> Tensor:
-        """The `(B, A, C)` values under `(B, A, n)` weights whose rows sum to 1, or to 0 for nothing."""
+        """Returns the `(B, A, C)` values that agents take from cells, under `(B, A, n)` rows that sum to 1 or 0."""
         return self.dropout(self.value(self.normed(weights @ cells) * weights.sum(dim=-1, keepdim=True)))
 
     def scatter(self, agents: Tensor, cells: Tensor) -> Tensor:
-        """The other direction: the `(B, n, C)` values that each cell takes from the agents."""
+        """Returns the `(B, n, C)` values that the cells take from the agents, attending the other way."""
         agents = self.agent_norm(agents)
         probes = self.key(agents) @ self.query.weight * self.scale
         logits = cells @ (probes * self.cell_scale).mT + (probes @ self.cell_shift)[:, None]

@@ -25,7 +25,7 @@ from registry.recipes import Recipe
 
 
 class BaselineSettings(GridSettings):
-    """What AgMTR shares with its baseline.
+    """The settings that AgMTR shares with its baseline.
 
     Attributes:
         target_weight: How much more a target pixel weighs in the losses. The paper has 1.
@@ -68,7 +68,7 @@ class Baseline(Method):
         return self.match(query, supports, episodes.supports["regions"], episodes.unlabelled)
 
     def match(self, query: Tensor, supports: Tensor, regions: Tensor, unlabelled: Features) -> Prediction:
-        """Everything after the upsampler. It treats the query's cells as a set.
+        """Returns the prediction from upsampled features. The order of the query's cells does not matter to it.
 
         Args:
             query: `(B, n, C)` cells.
@@ -81,7 +81,7 @@ class Baseline(Method):
         return Prediction(self.logits(agent_cosines(prototypes, unit(query))), extras)
 
     def logits(self, similarity: Tensor) -> Tensor:
-        """Eq. 14: `(…, 2, h, w)` from the `(…, A + 1, n)` cosines between agents and cells."""
+        """Returns `(…, 2, h, w)` logits from the `(…, A + 1, n)` cosines between agents and cells (Eq. 14)."""
         return two_class_logits(similarity, similarity.shape[-2] - 1).unflatten(-1, (self.side, self.side))
 
     def losses(self, prediction: Prediction, target: Target) -> dict[str, Tensor]:
@@ -97,19 +97,19 @@ class AgMTRSettings(BaselineSettings):
 
     Attributes:
         ale: Table 4: divide the target between agents. Without it there is one, the prototype.
-        aad: Table 4: draw on unlabelled images.
-        sad: Table 4: draw on the query.
-        agents: Figure 11: the target's agents.
+        aad: Table 4: update the agents from unlabelled images.
+        sad: Table 4: update the agents from the query.
+        agents: Figure 11: the number of agents for the target.
         agent_init: Table 7: whether the support's prototype is added to the random tokens.
         transport: Table 7: divide by optimal transport, or else by plain masked attention.
         regularisation: 1/λ of Eq. 4.
-        iterations: Of Sinkhorn's algorithm.
+        iterations: The number of Sinkhorn iterations.
         unlabelled: Table 8: unlabelled images in an episode.
         unlabelled_source: Images known to hold the episode's `class`, as in the paper; any of the `split`; or `none`.
-        superpixels: What SLIC aims for in each.
-        gat: Table 9: pass their prototypes through the graph attention layer.
+        superpixels: How many superpixels SLIC aims for in each unlabelled image.
+        gat: Table 9: pass the superpixels' prototypes through the graph attention layer.
         threshold: δ of Eq. 8.
-        blocks: Figure 16: semantic alignment blocks.
+        blocks: Figure 16: the number of semantic alignment blocks.
         gamma: Table 10: the weight of the agent segmentation loss.
     """
 

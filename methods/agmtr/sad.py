@@ -1,4 +1,4 @@
-"""The Semantic Alignment Decoder: agents that draw on the query itself."""
+"""The Semantic Alignment Decoder (SAD), which updates the agents from the query itself."""
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +16,13 @@ class AlignmentBlock(nn.Module):
         self.mlp = Mlp(width)
 
     def forward(self, agents: Tensor, cells: Tensor, similarity: Tensor) -> Tensor:
-        """Updates `(B, A + 1, C)` agents from standardised `(B, n, C)` cells, given their `(B, A + 1, n)` cosines."""
+        """Returns new `(B, A + 1, C)` agents, given standardised `(B, n, C)` cells and `(B, A + 1, n)` cosines."""
         owned = similarity.argmax(dim=1, keepdim=True) == torch.arange(agents.shape[1], device=agents.device)[:, None]
         return self.mlp(agents + self.attention.gather(self.attention.weights(agents, cells, owned), cells))
 
 
 class SemanticAlignmentDecoder(nn.Module):
-    """Eq. 12, then the query's own attention to the aligned agents."""
+    """Eq. 12: a stack of alignment blocks, after which the query's cells attend to the aligned agents."""
 
     def __init__(self, width: int, blocks: int) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class SemanticAlignmentDecoder(nn.Module):
         """Aligns `(B, A + 1, C)` agents and the query's `(B, n, C)` cells.
 
         Returns:
-            Both, aligned, and the `(B, blocks, A + 1, n)` cosines from which each block made its pseudo-masks.
+            The new agents, the new cells, and the `(B, blocks, A + 1, n)` cosines behind each block's pseudo-masks.
         """
         standard, directions = standardise(cells), unit(cells)
         similarities = []

@@ -1,4 +1,4 @@
-"""The dual constraint aggregation module: the prototype, renewed from the query cells that resemble it."""
+"""The dual constraint aggregation module (DCAM), which updates the prototype from query cells that resemble it."""
 
 from typing import Literal
 
@@ -28,7 +28,7 @@ class Aggregation(nn.Module):
         self.feed_forward = FeedForward()
 
     def forward(self, prototype: Tensor, features: Tensor, prior: Tensor, area: Tensor) -> Tensor:
-        """Renews a `(B, 64)` prototype from `(B, 64, h, w)` features, given the prior and `(B,)` support areas."""
+        """Returns the `(B, 64)` prototype, updated from `(B, 64, h, w)` features, prior and `(B,)` support areas."""
         cells = features.flatten(2).mT
         keys = self.key(cells) / WIDTH**0.5
         variants = prototype[:, None] if self.offsets is None else prototype[:, None] + self.offsets

@@ -21,7 +21,7 @@ class DistributionBranch(nn.Module):
         self.classifier = classifier(WIDTH, WIDTH)
 
     def forward(self, query: Tensor, passes: Sequence[Tensor], prior: Tensor) -> tuple[Tensor, Tensor]:
-        """The `(B, 2, h, w)` logits, and the two passes' `(B, 2, h, w)` attention in [0, 1]."""
+        """Returns the `(B, 2, h, w)` logits, and the two passes' `(B, 2, h, w)` attention in [0, 1]."""
         summaries = (torch.stack([maps.mean(dim=1), maps.amax(dim=1)], dim=1) for maps in passes)
         attention = torch.cat([layer(summary) for layer, summary in zip(self.spatial, summaries, strict=True)], dim=1)
         attention = attention.float().sigmoid()
@@ -29,6 +29,9 @@ class DistributionBranch(nn.Module):
 
 
 def distillation(attention: Tensor, truth: Tensor) -> Tensor:
-    """The `(B, 1, h, w)` truth teaches the second of two `(B, 2, h, w)` attention maps, which teaches the first."""
+    """Returns the KL loss of two attention maps, `(B, 2, h, w)`.
+
+    The second map's teacher is the `(B, 1, h, w)` ground truth, and the first map's teacher is the second map.
+    """
     teachers = torch.cat([attention[:, 1:].detach(), truth], dim=1).flatten(2).log_softmax(dim=-1)
     return functional.kl_div(attention.flatten(2).log_softmax(dim=-1), teachers, reduction="batchmean", log_target=True)

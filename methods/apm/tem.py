@@ -1,4 +1,4 @@
-"""The target enhancement module: query features, activated by the support and sharpened by local attention."""
+"""The target enhancement module (TEM): merges query features with the support's, then applies local attention."""
 
 from typing import Literal
 
@@ -108,7 +108,7 @@ class TargetEnhancement(nn.Module):
             self.branches.extend(nn.Sequential(ChannelNorm(), branch) for branch in (attend, feed))
 
     def forward(self, features: Tensor, prototype: Tensor, prior: Tensor) -> Tensor:
-        """`(B, 64, h, w)` features, a `(B, 64)` prototype and a `(B, 1, h, w)` prior, to new features."""
+        """Returns new `(B, 64, h, w)` features, given a `(B, 64)` prototype and a `(B, 1, h, w)` prior mask."""
         maps = self.merge(concatenate(features, prototype, prior))
         for branch in self.branches:
             maps = maps + branch(maps)

@@ -1,4 +1,4 @@
-"""The first steps of PFENet, which BAM keeps."""
+"""The base class of PFENet and BAM."""
 
 from pydantic import PositiveFloat
 from torch import Tensor
@@ -14,7 +14,7 @@ WIDTH = 256
 
 
 class PFENetBaseSettings(CNNSettings):
-    """What PFENet and BAM share.
+    """The settings that PFENet and BAM share.
 
     Attributes:
         target_weight: How much more a target pixel weighs in the cross-entropies. The papers have 1.
@@ -24,7 +24,7 @@ class PFENetBaseSettings(CNNSettings):
 
 
 class PFENetBase(Method):
-    """A frozen CNN, a prototype of mid-level features, and high-level features for the prior mask."""
+    """Encodes with a frozen CNN: mid-level features for the prototype, and high-level ones for the prior mask."""
 
     def __init__(self, settings: PFENetBaseSettings, task: Task, *, fixed_statistics: bool) -> None:
         super().__init__(settings, task)
@@ -43,10 +43,8 @@ class PFENetBase(Method):
 
     def as_query(self, features: Features) -> Features:
         second, third = to_maps(features["second"]), to_maps(features["third"])
-        return {
-            "narrow": to_rows(self.down_query(concatenate(third, second))),
-            "high": to_rows(self.encoder.high(third)),
-        }
+        narrow = self.down_query(concatenate(third, second))
+        return {"narrow": to_rows(narrow), "high": to_rows(self.encoder.high(third))}
 
     def as_support(self, features: Features, masks: Tensor) -> Features:
         second, third = to_maps(features["second"]), to_maps(features["third"])

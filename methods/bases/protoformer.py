@@ -1,4 +1,4 @@
-"""The first steps of ProtoFormer, which APM keeps."""
+"""The base class of ProtoFormer and APM, and the layers that they share."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ WIDTH = 64
 
 
 class ProtoFormerSettings(CNNSettings):
-    """What ProtoFormer and APM share.
+    """ProtoFormer's settings, which APM extends.
 
     Attributes:
         scales: The sides of the four enrichment grids; by default 1, ½, ¼ and ⅛ of the features'.
@@ -28,12 +28,12 @@ class ProtoFormerSettings(CNNSettings):
 
 
 class Guidance(NamedTuple):
-    """An episode at width 64.
+    """What the decoders of ProtoFormer and APM read of a batch of episodes.
 
     Attributes:
-        query: `(B, 64, h, w)`.
+        query: `(B, 64, h, w)`, the query's features.
         prototype: `(B, 64)`, the mean over shots.
-        prior: `(B, 1, h, w)`, likewise.
+        prior: `(B, 1, h, w)`, the prior mask, also the mean over shots.
         area: `(B,)`, the supports' mean target area in cells.
     """
 
@@ -44,7 +44,7 @@ class Guidance(NamedTuple):
 
 
 class ProtoFormerBase(Method):
-    """A frozen CNN whose mid-level features are narrowed to 64 channels. Its scores are probabilities."""
+    """Encodes with a frozen CNN, and reduces mid-level features to 64 channels. Its scores are probabilities."""
 
     frozen_encode = True
 
@@ -70,7 +70,7 @@ class ProtoFormerBase(Method):
         return {"middle": features["middle"], "mask": mask, "high": target_cells(to_maps(features["high"]), mask)}
 
     def guidance(self, episodes: Episodes) -> Guidance:
-        """Supports are narrowed only here, so that in training all B·K of them form one batch for batch norm."""
+        """Returns the decoder's inputs. Supports are reduced here, so that batch norm trains on all B·K at once."""
         query, supports = episodes.query, episodes.supports
         masks = supports["mask"]
         prototypes = prototype(self.narrow_support(to_maps(supports["middle"].flatten(0, 1))), masks.flatten(0, 1))
@@ -82,13 +82,13 @@ class ProtoFormerBase(Method):
         )
 
     def scores(self, probability: Tensor) -> Tensor:
-        """`(B, 2, H, W)` at the input's size, from the target's `(B, 1, h, w)` probability."""
+        """Returns `(B, 2, H, W)` scores at the input's size, from the target's `(B, 1, h, w)` probability."""
         target = resize(probability, self.settings.size)
         return torch.cat([1 - target, target], dim=1)
 
 
 def dot(maps: Tensor, vector: Tensor) -> Tensor:
-    """The `(B, 1, h, w)` float32 products of `(B, C, h, w)` maps with a `(B, C)` vector."""
+    """Returns the `(B, 1, h, w)` float32 dot products of `(B, C, h, w)` maps with a `(B, C)` vector."""
     return (maps.float() * vector.float()[:, :, None, None]).sum(dim=1, keepdim=True)
 
 

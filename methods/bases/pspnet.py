@@ -14,7 +14,7 @@ from registry.network import NetworkSettings, Segmenter, Task
 
 
 class PyramidHead(nn.Module):
-    """Pyramid pooling and a classifier: F4 to logits of the background and each base class."""
+    """Pyramid pooling and a classifier, which map F4 to logits of the background and each base class."""
 
     def __init__(self, inputs: int, base_classes: int) -> None:
         super().__init__()
@@ -25,8 +25,8 @@ class PyramidHead(nn.Module):
         self.classifier = classifier(2 * inputs, 512, base_classes + 1, norm=True)
 
     def forward(self, high: Tensor) -> Tensor:
-        # The classifier's first convolution reads F4 and the four levels, enlarged. Those have only 50 cells between
-        # them, so it is applied to the cells, and each product is spread as the enlarging would have spread its cell.
+        # PSPNet upsamples the four pooled levels, joins them to F4 and convolves. The levels hold only 50 cells, and
+        # both steps are linear, so we multiply the kernel with those cells first and upsample the products.
         first, *rest = self.classifier
         own, *others = first.get_parameter("weight").split([high.shape[1], *[high.shape[1] // 4] * 4], dim=1)
         products, spreads = [], []
@@ -42,7 +42,7 @@ class PyramidHead(nn.Module):
 
 
 class PSPNet(Segmenter):
-    """BAM's base learner."""
+    """BAM's base learner: a semantic segmentation network for the base classes."""
 
     version = 1
 

@@ -4,8 +4,6 @@ from methods.layers.cnn import PLAIN_RESNET_50
 from methods.layers.vit import DEIT_B, VIT_S
 from registry.recipes import Recipe, Stage
 
-Recipes = dict[str, Recipe]
-
 QUICK_CNN = Stage(steps=400, batch=4, lr=3e-4, warmup=0.05, clip=1.0, augment="flips")
 # Chosen with --validate. Higher rates memorise the few base classes and lose to the untrained model on new ones.
 QUICK_VIT = QUICK_CNN.changed(
@@ -22,7 +20,7 @@ def _paper_input(benchmark: str, **sizes: int) -> dict[str, object]:
     return {"normalisation": "imagenet"} | ({"size": sizes[benchmark]} if benchmark in sizes else {})
 
 
-def agmtr_recipes(benchmark: str) -> Recipes:
+def agmtr_recipes(benchmark: str) -> dict[str, Recipe]:
     """Returns AgMTR's recipes. `paper` follows §5.1.2, with iSAID's values on any benchmark that the paper lacks."""
     paper = Stage(
         epochs=30 if benchmark == "pascal" else 40,
@@ -41,7 +39,7 @@ def agmtr_recipes(benchmark: str) -> Recipes:
     }
 
 
-def pfenet_recipes(benchmark: str) -> Recipes:
+def pfenet_recipes(benchmark: str) -> dict[str, Recipe]:
     """Returns the recipes of BAM's meta learner, which DMNet uses on iSAID and PFENet starts from.
 
     The released code applies ten times its configured learning rate, and this is the applied one.
@@ -55,7 +53,7 @@ def pfenet_recipes(benchmark: str) -> Recipes:
     }
 
 
-def protoformer_recipes(benchmark: str, *, epochs: int, batch: int, **settings: object) -> Recipes:
+def protoformer_recipes(benchmark: str, *, epochs: int, batch: int, **settings: object) -> dict[str, Recipe]:
     """Returns the recipes of ProtoFormer or APM. The arguments are the values in which their papers differ."""
     paper = Stage(epochs=epochs, batch=batch, optimiser="adam", lr=1e-3, schedule="constant")
     return {
@@ -64,7 +62,7 @@ def protoformer_recipes(benchmark: str, *, epochs: int, batch: int, **settings: 
     }
 
 
-def with_base_stage(recipes: Recipes, benchmark: str) -> Recipes:
+def with_base_stage(recipes: dict[str, Recipe], benchmark: str) -> dict[str, Recipe]:
     """Returns the recipes with a first stage, `base`, that trains the PSPNet. Other benchmarks take PASCAL's values."""
     paper = Stage(
         epochs=20 if benchmark == "coco" else 100,

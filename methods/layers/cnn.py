@@ -1,6 +1,7 @@
-"""timm's ResNets and VGG, changed as PFENet and its successors change them.
+"""timm's ResNets and VGG, modified as in PFENet and its successors.
 
-Feature maps are `(N, C, h, w)` tensors that lie channels-last in memory. Between steps they travel as `(N, h, w, C)`.
+F2, F3 and F4 are the outputs of the last three stages. Feature maps are `(N, C, h, w)` tensors in channels-last memory
+format. A method's steps pass them to one another as `(N, h, w, C)`.
 """
 
 import re
@@ -26,8 +27,8 @@ class CNNSettings(TimmSettings):
     """Settings of a method on a ResNet or a VGG.
 
     Attributes:
-        prior_gain: The factor on the initial weights that read the prior mask. It is one channel among hundreds, which
-            a short training is slow to find. The papers have 1.
+        prior_gain: The factor on the initial weights that read the prior mask. The mask is one channel among hundreds,
+            so a short training is slow to make use of it. The papers use 1.
     """
 
     backbone: str = RESNET_50
@@ -35,20 +36,20 @@ class CNNSettings(TimmSettings):
 
 
 def to_rows(maps: Tensor) -> Tensor:
-    """`(N, C, h, w)` as `(N, h, w, C)`, which the harness stacks without reordering memory."""
+    """Returns `(N, C, h, w)` maps as `(N, h, w, C)`, which the harness can stack without reordering memory."""
     return maps.permute(0, 2, 3, 1)
 
 
 def to_maps(rows: Tensor) -> Tensor:
-    """The inverse of `to_rows`."""
+    """Returns `(N, h, w, C)` features as `(N, C, h, w)` maps: the inverse of `to_rows`."""
     return rows.permute(0, 3, 1, 2)
 
 
 class CNN(TimmEncoder):
-    """Features F2, F3 and F4 on one grid: stride 8 for a dilated ResNet, 16 for VGG.
+    """An encoder that gives F2, F3 and F4 at one resolution: stride 8 for a dilated ResNet, 16 for VGG.
 
     Args:
-        settings: Name the backbone.
+        settings: The method's settings, which name the backbone.
         dilate_first_blocks: Whether a ResNet stage's first block already has that stage's dilation, as in PFENet and
             BAM. In timm and ProtoFormer it has the previous stage's.
 
@@ -82,7 +83,7 @@ class CNN(TimmEncoder):
         model.to(memory_format=torch.channels_last)
 
     def freeze(self, *, statistics: bool = True) -> Self:
-        """Stops the weights from training, and batch norm's running `statistics` too."""
+        """Freezes the weights, and with `statistics` also batch norm's running statistics. Returns the encoder."""
         self.fixed_statistics = statistics
         return self.requires_grad_(False).train(self.training)
 
@@ -90,7 +91,7 @@ class CNN(TimmEncoder):
         return super().train(mode and not self.fixed_statistics)
 
     def middle(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """F2 and F3 of `(N, 3, H, W)` RGB in [0, 1]."""
+        """Returns the mid-level maps F2 and F3 of `(N, 3, H, W)` RGB images in [0, 1]."""
         model, pixels = self.model, self.normalise(images)
         if self.is_vgg:
             second = model.features[: self.pools[2] + 1](pixels)
@@ -100,12 +101,12 @@ class CNN(TimmEncoder):
         return second, model.layer3(second)
 
     def high(self, third: Tensor) -> Tensor:
-        """F4 of F3."""
+        """Returns the high-level map F4, computed from F3."""
         return self.model.features[self.pools[3] + 1 :](third) if self.is_vgg else self.model.layer4(third)
 
 
 def import_backbone(state: dict[str, Tensor]) -> tuple[dict[str, Tensor], str]:
-    """A PFENet or BAM state dict with its `layer0` … `layer4` under a method's `encoder`, and their timm name."""
+    """Returns a PFENet or BAM state dict with `layer0` … `layer4` moved to `encoder`, and the backbone's timm name."""
     vgg = "layer0.0.bias" in state
     renamed = {}
     for key, tensor in state.items():

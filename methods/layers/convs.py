@@ -7,7 +7,7 @@ from methods.layers.matching import resize
 
 
 def conv(inputs: int, outputs: int, kernel: int = 1, *, bias: bool = False, dilation: int = 1) -> nn.Conv2d:
-    """A convolution that keeps the size."""
+    """Returns a convolution that is padded to keep the map's size."""
     layer = nn.Conv2d(inputs, outputs, kernel, padding=dilation * (kernel // 2), dilation=dilation, bias=bias)
     layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
     return layer
@@ -21,7 +21,7 @@ def zeroed(layer: nn.Module) -> nn.Module:
 
 
 def conv_relu(inputs: int, outputs: int, kernel: int = 1, *, norm: bool = False) -> nn.Sequential:
-    """A convolution without bias, batch norm if `norm`, and ReLU."""
+    """Returns a convolution without bias, then batch norm if `norm`, then ReLU."""
     return nn.Sequential(conv(inputs, outputs, kernel), *([nn.BatchNorm2d(outputs)] if norm else []), nn.ReLU())
 
 
@@ -33,36 +33,36 @@ class PriorMerge(nn.Sequential):
 
 
 def favour_prior(network: nn.Module, gain: float) -> None:
-    """Scales the weights with which each of the network's merges reads the prior mask."""
+    """Multiplies by `gain` the weights that read the prior mask, in every `PriorMerge` of the network."""
     for module in network.modules():
         if isinstance(module, PriorMerge):
             module.get_parameter("0.weight").data[:, -1] *= gain
 
 
 def reduction(inputs: int, outputs: int, *, norm: bool = False) -> nn.Sequential:
-    """Narrows mid-level features, with heavy channel dropout."""
+    """Returns the 1×1 block that reduces the channels of mid-level features. It ends in 50 % channel dropout."""
     return nn.Sequential(*conv_relu(inputs, outputs, norm=norm), nn.Dropout2d(0.5))
 
 
 def double_conv(width: int, *, norm: bool = False) -> nn.Sequential:
-    """The branch of a residual block."""
+    """Returns two 3×3 `conv_relu` blocks, the branch of a residual block."""
     return nn.Sequential(*conv_relu(width, width, 3, norm=norm), *conv_relu(width, width, 3, norm=norm))
 
 
 def classifier(inputs: int, width: int, classes: int = 2, *, norm: bool = False) -> nn.Sequential:
-    """Features to logits."""
+    """Returns a head that maps features to logits: a 3×3 `conv_relu`, dropout and a 1×1 convolution."""
     return nn.Sequential(*conv_relu(inputs, width, 3, norm=norm), nn.Dropout2d(0.1), conv(width, classes, bias=True))
 
 
 def concatenate(*maps: Tensor) -> Tensor:
-    """Joins channels on the first map's grid, in its type. A `(N, C)` vector is tiled."""
+    """Returns the maps joined along channels, in the first one's dtype. A `(N, C)` vector is tiled over the grid."""
     height, width = maps[0].shape[-2:]
     tiled = (part[:, :, None, None].expand(-1, -1, height, width) if part.ndim == 2 else part for part in maps)
     return torch.cat([part.to(maps[0].dtype).permute(0, 2, 3, 1) for part in tiled], dim=-1).permute(0, 3, 1, 2)
 
 
 class Upsampler(nn.Module):
-    """Bilinear doubling plus a learned residual, which starts at zero if `start_plain`."""
+    """FPTrans's and AgMTR's upsampler: bilinear doubling plus a residual, which starts at zero if `start_plain`."""
 
     def __init__(self, width: int, *, start_plain: bool) -> None:
         super().__init__()
@@ -78,7 +78,7 @@ class Upsampler(nn.Module):
         )
 
     def forward(self, patches: Tensor) -> Tensor:
-        """`(…, h, w, C)` to `(…, 4·h·w, C)` cells in row-major order."""
+        """Returns `(…, 4·h·w, C)` cells in row-major order, from `(…, h, w, C)` patch features."""
         maps = patches.flatten(0, -4).permute(0, 3, 1, 2)
         doubled = resize(maps, (2 * maps.shape[2], 2 * maps.shape[3])) + self.layers(maps)
         return doubled.permute(0, 2, 3, 1).reshape(*patches.shape[:-3], -1, patches.shape[-1])

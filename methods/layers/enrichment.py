@@ -15,18 +15,18 @@ PASCAL_SCALES = (60, 30, 15, 8)
 
 
 def default_scales(side: int) -> tuple[int, ...]:
-    """1, ½, ¼ and ⅛ of the grid, rounded down; but on a 60² grid, the scales of the PASCAL models."""
+    """Returns the four grids' sides: 1, ½, ¼ and ⅛ of `side`, rounded down, or `PASCAL_SCALES` if it is 60."""
     return PASCAL_SCALES if side == PASCAL_SCALES[0] else tuple(max(1, side >> level) for level in range(4))
 
 
 class Enrichment(nn.Module):
-    """Merges its input at four scales, from fine to coarse.
+    """Fuses the query's features with the support's guidance at four scales, from fine to coarse.
 
     Args:
-        inputs: The channels of `forward`'s arguments together, of which the prior mask is the last.
+        inputs: The total channels of `forward`'s arguments. The last channel is the prior mask.
         width: The channels of its output.
-        scales: The sides of the four grids; else `default_scales`.
-        norm: ProtoFormer's form: batch norm before each ReLU, and a plain last block in place of a residual one.
+        scales: The sides of the four grids, or None for `default_scales`.
+        norm: Whether to build ProtoFormer's form, with batch norm before each ReLU and no residual in the last block.
     """
 
     def __init__(self, inputs: int, width: int, scales: Scales | None, *, norm: bool) -> None:
@@ -46,7 +46,7 @@ class Enrichment(nn.Module):
             *guides: `(B, C)` vectors, which are tiled, and `(B, C, h, w)` maps, which are resized.
 
         Returns:
-            The `(B, width, h, w)` output, and each scale's on its own grid.
+            The `(B, width, h, w)` output, and a list of each scale's output at that scale's size.
         """
         grid = maps.shape[-2:]
         inner, restored = [], list[Tensor]()

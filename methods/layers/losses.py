@@ -11,7 +11,7 @@ from registry import IGNORE
 
 
 def boundary_closeness(masks: Tensor) -> Tensor:
-    """exp(−d/25) as `(B, H, W)` float32, where d is the distance in pixels to the target's boundary.
+    """Returns exp(−d/25) as `(B, H, W)` float32, where d is the distance in pixels to the target's boundary.
 
     A boundary pixel has both target and non-target in its 3×3 neighbourhood; the image's outside is non-target.
     """
@@ -27,20 +27,20 @@ def boundary_closeness(masks: Tensor) -> Tensor:
 
 
 def class_weights(masks: Tensor, target_weight: float) -> Tensor:
-    """`(B, H, W)` float32: `target_weight` on the target, and 1 elsewhere."""
+    """Returns `(B, H, W)` float32 pixel weights: `target_weight` on the target, and 1 elsewhere."""
     return torch.where(masks == 1, target_weight, 1.0)
 
 
 def weighted_cross_entropy(logits: Tensor, masks: Tensor, weights: Tensor) -> Tensor:
-    """FPTrans's two-class loss, for each of P predictions of the same queries.
+    """Computes FPTrans's pixel-weighted two-class cross-entropy, for each of P predictions of the same queries.
 
     Args:
         logits: `(B, P, 2, h, w)`, resized here to the masks.
         masks: `(B, H, W)`.
-        weights: `(B, H, W)`. As published, ignored pixels still count in their sum.
+        weights: `(B, H, W)`. The loss is divided by their sum, which includes ignored pixels, as published.
 
     Returns:
-        `(P,)`.
+        The `(P,)` losses.
     """
     margin = resize((logits[:, :, 1] - logits[:, :, 0]).float(), masks.shape[-2:])
     wrong = margin * torch.where(masks == 1, -1.0, 1.0)[:, None]
@@ -48,12 +48,12 @@ def weighted_cross_entropy(logits: Tensor, masks: Tensor, weights: Tensor) -> Te
 
 
 def cross_entropy(logits: Tensor, masks: Tensor, target_weight: float = 1.0) -> Tensor:
-    """The mean over the pixels that are not ignored, of `(B, 2, h, w)` logits resized to the masks."""
+    """Returns the cross-entropy of `(B, 2, h, w)` logits, resized to the masks, over the pixels not ignored."""
     return weighted_cross_entropy(logits[:, None], masks, class_weights(masks, target_weight) * (masks != IGNORE))[0]
 
 
 def dice(probability: Tensor, masks: Tensor) -> Tensor:
-    """1 − 2Σqy / (Σq² + Σy²) for each image, then the mean, of `(B, 1, h, w)` probabilities resized to the masks."""
+    """Returns the images' mean Dice loss, 1 − 2Σqy / (Σq² + Σy²), of `(B, 1, h, w)` probabilities q, once resized."""
     predicted = resize(probability.float(), masks.shape[-2:])[:, 0] * (masks != IGNORE)
     truth = (masks == 1).float()
     return (1 - 2 * (predicted * truth).sum(dim=(1, 2)) / (predicted**2 + truth).sum(dim=(1, 2)).clamp(min=1e-8)).mean()

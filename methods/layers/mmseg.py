@@ -22,7 +22,7 @@ class GridSettings(ViTSettings):
     @field_validator("backbone")
     @classmethod
     def _with_tag(cls, name: str) -> str:
-        """Spells a config out, so that checkpoints and identities do not depend on its file."""
+        """Replaces a config's path by its content, so that checkpoints and results do not depend on the file."""
         if not name.startswith(MMSEG_PREFIX):
             return ViTSettings(backbone=name).backbone
         if name.endswith("}"):
@@ -36,7 +36,7 @@ class GridSettings(ViTSettings):
 
 
 class MmsegEncoder(Encoder):
-    """The backbone's last feature map. It has the attributes of `ViT` that describe the grid."""
+    """An encoder that gives an mmsegmentation backbone's last feature map. It has `ViT`'s `size`, `grid`, `width`."""
 
     mean: Tensor
     std: Tensor
@@ -77,10 +77,10 @@ class MmsegEncoder(Encoder):
             ) from None
 
     def forward(self, images: Tensor) -> Tensor:
-        """`(N, 3, H, W)` RGB in [0, 1] to `(N, h, w, C)`."""
+        """Returns the `(N, h, w, C)` features of `(N, 3, H, W)` RGB images in [0, 1]."""
         return self.model(((images.flip(1) if self.reverse else images) - self.mean) / self.std)[-1].permute(0, 2, 3, 1)
 
 
 def grid_encoder(settings: GridSettings) -> ViT | MmsegEncoder:
-    """The encoder that the settings name."""
+    """Returns the ViT or the mmsegmentation encoder that the settings name."""
     return MmsegEncoder(settings) if settings.backbone.startswith(MMSEG_PREFIX) else ViT(settings)

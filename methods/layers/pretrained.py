@@ -20,7 +20,7 @@ class TimmSettings(NetworkSettings):
     @field_validator("backbone")
     @classmethod
     def _with_tag(cls, name: str) -> str:
-        """Spells out timm's default weights, which a later timm may change."""
+        """Checks the name, and appends the tag of timm's default weights, as a later timm may change that default."""
         tags = timm.list_pretrained(f"{name.partition('.')[0]}.*") if name else []
         if not timm.is_model(name) or ("." in name and name not in tags):
             hint = nearest(name, tags or timm.list_models())
@@ -45,7 +45,7 @@ class TimmEncoder(Encoder):
             self.register_buffer(name, torch.tensor(values).view(1, 3, 1, 1), persistent=False)
 
     def normalise(self, images: Tensor) -> Tensor:
-        """`(N, 3, H, W)` RGB in [0, 1] to what the weights expect."""
+        """Returns `(N, 3, H, W)` RGB images in [0, 1] normalised with the encoder's mean and standard deviation."""
         return (images - self.mean) / self.std
 
     def load_pretrained(self) -> None:
@@ -56,7 +56,7 @@ class TimmEncoder(Encoder):
         overlay = {} if weights == "pretrained" else {"file": weights, "custom_load": weights.endswith(".npz")}
         try:
             state = self._create(pretrained=True, pretrained_cfg_overlay=overlay).state_dict()
-            if overlay:  # timm leaves what a file lacks at random values, which a second reading shows up
+            if overlay:  # timm leaves the weights that a file lacks random, so they differ between two loads
                 again = self._create(pretrained=True, pretrained_cfg_overlay=overlay).state_dict()
                 if lacking := [key for key in self.model.state_dict() if not torch.equal(state[key], again[key])]:
                     raise ValueError(f"it lacks {lacking[0]}")
@@ -74,7 +74,7 @@ class TimmEncoder(Encoder):
         self.model.load_state_dict({key: state[key] for key in self.model.state_dict()})
 
     def adapt(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Fits the weights of timm's unchanged model to ours. Entries that ours lacks are then dropped."""
+        """Returns the weights of timm's unmodified model, fitted to ours. Keys that ours lacks are dropped later."""
         return state
 
     def _create(self, **options: Any) -> Any:
@@ -82,7 +82,7 @@ class TimmEncoder(Encoder):
 
 
 def renamed(state: Mapping[str, Tensor], prefixes: Mapping[str, str]) -> dict[str, Tensor]:
-    """The state dict with the first of the prefixes that each key has replaced."""
+    """Returns the state dict with its keys' prefixes replaced, old by new. The first prefix that matches is used."""
 
     def rename(key: str) -> str:
         return next((new + key.removeprefix(old) for old, new in prefixes.items() if key.startswith(old)), key)

@@ -12,22 +12,22 @@ InnerProducts = Callable[[Tensor, Tensor], Tensor]
 
 
 def soft_mask(masks: Tensor, grid: tuple[int, ...]) -> Tensor:
-    """`(N, H, W)` masks as `(N, 1, h, w)` float32. A target that no sample hits takes the cells that it touches."""
+    """Returns `(N, H, W)` masks resized to `(N, 1, h, w)` float32. A target lost by that gets the cells it touches."""
     target = (masks == 1).float()[:, None]
     sampled = resize(target, grid)
     return torch.where(sampled.sum(dim=(2, 3), keepdim=True) > 0, sampled, functional.adaptive_max_pool2d(target, grid))
 
 
 def prototype(maps: Tensor, mask: Tensor) -> Tensor:
-    """`(N, C)` masked average pooling of `(N, C, h, w)` maps under an `(N, 1, h, w)` soft mask."""
+    """Returns the `(N, C)` masked average of `(N, C, h, w)` maps under an `(N, 1, h, w)` soft mask."""
     return masked_mean(maps.flatten(2).mT, mask.flatten(2), eps=5e-4)[:, 0]
 
 
 def target_cells(high: Tensor, mask: Tensor) -> Tensor:
-    """The `(N, m, C)` cells of `(N, C, h, w)` high-level maps, times the soft mask, where m is the most in any target.
+    """Returns the `(N, m, C)` target cells of `(N, C, h, w)` high-level maps, multiplied by the soft mask.
 
-    The cells that are left out are zero. They cannot win in `prior_mask`, as features after a ReLU are never negative.
-    A GPU keeps them all, as asking it for m would stall it for longer than they take.
+    On a CPU, m is the largest target's area. Omitted cells are zero, so none can be the best match in `prior_mask`:
+    features after a ReLU are never negative. A GPU keeps all cells, as waiting to learn m would cost more than they do.
     """
     kept = int(mask.count_nonzero(dim=(1, 2, 3)).max()) if mask.is_cpu else mask[0].numel()
     weights, indices = mask.flatten(1).topk(kept)
@@ -37,7 +37,7 @@ def target_cells(high: Tensor, mask: Tensor) -> Tensor:
 
 @torch.no_grad()
 def prior_mask(query: Tensor, supports: Tensor, inner_products: InnerProducts = functional.linear) -> Tensor:
-    """Each query cell's best cosine with a support's cells, scaled to [0, 1] for each query and shot.
+    """Computes each query cell's best cosine with a support's cells, scaled to [0, 1] for each query and shot.
 
     Args:
         query: `(B, h, w, C)` high-level features.
@@ -55,7 +55,7 @@ def prior_mask(query: Tensor, supports: Tensor, inner_products: InnerProducts = 
 
 
 def _best_cosines(cells: Tensor, shots: Tensor, inner_products: InnerProducts) -> Tensor:
-    """`(K, n)` from `(n, C)` and `(K, m, C)`. Shots take turns, as one's products need 170 MB at 641 pixels."""
+    """Returns `(K, n)` from `(n, C)` and `(K, m, C)`. One shot at a time, as each needs 170 MB at 641 pixels."""
     lengths, best = cells.norm(dim=-1, keepdim=True), []
     for targets, sizes in zip(shots, shots.norm(dim=-1), strict=True):
         used = slice(max(1, int((sizes > 0).cumsum(0).argmax()) + 1) if sizes.is_cpu else None)  # the rest is padding

@@ -26,12 +26,12 @@ class ViTSettings(TimmSettings):
 
 
 class ViT(TimmEncoder):
-    """Patch features after the final LayerNorm.
+    """An encoder that gives a ViT's patch features after the final LayerNorm.
 
     Attributes:
         size: The input's side: the setting, rounded to whole patches.
         grid: Patches along a side.
-        width: C.
+        width: The number of channels, C.
     """
 
     def __init__(self, settings: ViTSettings) -> None:
@@ -60,12 +60,12 @@ class ViT(TimmEncoder):
         return state
 
     def embed(self, images: Tensor) -> Tensor:
-        """`(N, 3, H, W)` RGB in [0, 1] to the first block's `(N, T, C)` tokens, of which the patches come last."""
+        """Returns the first block's `(N, T, C)` input tokens, patches last, for `(N, 3, H, W)` RGB in [0, 1]."""
         model, pixels = self.model, self.normalise(resize(images, self.size))
         return model.norm_pre(model._pos_embed(model.patch_embed(pixels)))
 
     def forward(self, images: Tensor) -> Tensor:
-        """`(N, 3, H, W)` RGB in [0, 1] to `(N, h, w, C)`."""
+        """Returns the `(N, h, w, C)` patch features of `(N, 3, H, W)` RGB images in [0, 1]."""
         tokens = self.model.norm(self.model.blocks(self.embed(images)))
         return tokens[:, self.model.num_prefix_tokens :].unflatten(1, (self.grid, self.grid))
 

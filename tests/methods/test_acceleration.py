@@ -122,6 +122,12 @@ def test_a_layer_gives_the_same_result_and_leaves_its_input(make, shape):
     assert torch.equal(given, input)
 
 
+@torch.no_grad()
+def test_folding_on_another_device_reads_no_value_back():
+    fast = plain_and_fast(conv_and_norm())[1].to("meta")  # reading a value of this device raises
+    assert "batch_norm" not in operations(lambda: fast(torch.empty(2, 4, 9, 9, device="meta")))
+
+
 def test_a_linear_layers_output_is_contiguous_whatever_its_input():
     _, fast = plain_and_fast(nn.Linear(8, 6))
     assert fast(torch.rand(1, 8, 50).mT).is_contiguous()
