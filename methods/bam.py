@@ -7,14 +7,14 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from methods.bases.pfenet import WIDTH, PFENetBase, PFENetBaseSettings
+from methods.bases.pspnet import PSPNet, PyramidHead
+from methods.bases.recipes import pfenet_recipes, with_base_stage
 from methods.layers.cnn import import_backbone, to_maps
 from methods.layers.convs import PriorMerge, classifier, concatenate, conv, conv_relu, double_conv, favour_prior
-from methods.layers.guided import QUICK, QUICK_SETTINGS, WIDTH, GuidedSettings, PriorGuided, paper_settings, paper_stage
-from methods.layers.linear import linear
 from methods.layers.losses import cross_entropy
 from methods.layers.pretrained import renamed
-from methods.layers.prior import prior_mask
-from methods.layers.pspnet import PSPNet, PyramidHead, base_stages
+from methods.layers.prior import InnerProducts, prior_mask
 from registry import METHODS, UserError
 from registry.method import Episodes, Features, Imported, Prediction, Target
 from registry.network import Task
@@ -27,18 +27,17 @@ RELEASED_NAMES = {
 }
 
 
-def gram(second: Tensor) -> Tensor:
-    """The `(N, C, C)` float32 cosines between the channels of `(N, h, w, C)` features."""
+def gram(second: Tensor, inner_products: InnerProducts) -> Tensor:
+    """Returns the Gram matrix of `(N, h, w, C)` features: the `(N, C, C)` float32 cosines between their channels."""
     with torch.autocast(second.device.type, enabled=False):
-        products = torch.stack(
-            [linear(channels, channels) for channels in second.flatten(1, 2).mT.float().contiguous()]
-        )
+        images = second.flatten(1, 2).mT.float().contiguous()
+        products = torch.stack([inner_products(channels, channels) for channels in images])
         lengths = products.diagonal(dim1=1, dim2=2).sqrt()
         return products / (lengths[:, :, None] * lengths[:, None] + 1e-7)
 
 
 class ASPP(nn.Module):
-    """Five branches, joined: the global mean, a 1×1 convolution and three dilated ones."""
+    """Atrous spatial pyramid pooling: joins the global mean, a 1×1 convolution and three dilated ones."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -55,7 +54,7 @@ class ASPP(nn.Module):
 
 
 class Merge(nn.Module):
-    """A learned sum of two maps, which starts as the first alone."""
+    """A learned weighted sum of two maps, initialised to return the first."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,14 +65,15 @@ class Merge(nn.Module):
 
 
 @METHODS.register("bam")
-class BAM(PriorGuided):
+class BAM(PFENetBase):
     """BAM (Lang et al., CVPR 2022): a meta learner, corrected by a PSPNet that knows the base classes."""
 
     title = "BAM"
-    Settings = GuidedSettings
+    version = 1
+    Settings = PFENetBaseSettings
     parts = {"base": PSPNet}  # noqa: RUF012
 
-    def __init__(self, settings: GuidedSettings, task: Task) -> None:
+    def __init__(self, settings: PFENetBaseSettings, task: Task) -> None:
         super().__init__(settings, task, fixed_statistics=True)
         self.base_head = PyramidHead(self.encoder.widths[2], task.base_classes).requires_grad_(False)
         self.init_merge = PriorMerge(2 * WIDTH + 1, WIDTH)
@@ -91,11 +91,7 @@ class BAM(PriorGuided):
 
     @classmethod
     def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
-        base = base_stages(benchmark)
-        return {
-            "paper": Recipe(paper_settings(benchmark), {"base": base["paper"], "episodic": paper_stage(benchmark)}),
-            "quick": Recipe(QUICK_SETTINGS, {"base": base["quick"], "episodic": QUICK}),
-        }
+        return with_base_stage(pfenet_recipes(benchmark), benchmark)
 
     def adopt(self, name: str, part: PSPNet) -> None:
         self.encoder.load_state_dict(part.encoder.state_dict())
@@ -109,17 +105,18 @@ class BAM(PriorGuided):
         return self
 
     def as_query(self, features: Features) -> Features:
-        query = super().as_query(features)
-        return query | {"gram": gram(features["second"]), "base_logits": self.base_head(to_maps(query["high"]))}
+        query = super().as_query(features) | {"gram": gram(features["second"], self.inner_products)}
+        return query | {"base_logits": self.base_head(to_maps(query["high"]))}
 
     def as_support(self, features: Features, masks: Tensor) -> Features:
-        return super().as_support(features, masks) | {"gram": gram(features["second"])}
+        return super().as_support(features, masks) | {"gram": gram(features["second"], self.inner_products)}
 
     def segment(self, episodes: Episodes) -> Prediction:
         query, supports = episodes.query, episodes.supports
         differences = (query["gram"][:, None] - supports["gram"]).norm(dim=(2, 3)) / query["gram"].shape[-1]
         weights = self.shot_weights(differences)
-        prior = (weights[..., None, None] * prior_mask(query["high"], supports["high"])).sum(dim=1, keepdim=True)
+        priors = prior_mask(query["high"], supports["high"], self.inner_products)
+        prior = (weights[..., None, None] * priors).sum(dim=1, keepdim=True)
         prototype = (weights[..., None] * supports["prototype"]).sum(dim=1)
         fused = self.res1_meta(self.aspp(self.init_merge(concatenate(to_maps(query["narrow"]), prototype, prior))))
         meta = self.cls_meta(fused + self.res2_meta(fused)).float()
@@ -134,7 +131,7 @@ class BAM(PriorGuided):
         return Prediction(scores, {"meta_logits": meta, "base_logits": query["base_logits"], "prior": prior})
 
     def shot_weights(self, differences: Tensor) -> Tensor:
-        """`(B, K)` weights that sum to 1, from how each support's scene differs from the query's."""
+        """Returns `(B, K)` weights that sum to 1, from the `(B, K)` Gram distances between supports and query."""
         if self.kshot_rw is None:
             return torch.ones_like(differences)
         ranked, order = differences.sort(dim=1, stable=True)
@@ -142,9 +139,8 @@ class BAM(PriorGuided):
 
     def losses(self, prediction: Prediction, target: Target) -> dict[str, Tensor]:
         outputs = {"ensemble": prediction.scores, "meta": prediction.extras["meta_logits"]}
-        return {
-            name: cross_entropy(logits, target.masks, self.settings.target_weight) for name, logits in outputs.items()
-        }
+        weight = self.settings.target_weight
+        return {name: cross_entropy(logits, target.masks, weight) for name, logits in outputs.items()}
 
     @classmethod
     def import_state(cls, state: dict[str, Tensor], origin: Path, shots: int) -> Imported:

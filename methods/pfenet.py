@@ -6,10 +6,11 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from methods.bases.pfenet import WIDTH, PFENetBase, PFENetBaseSettings
+from methods.bases.recipes import changed, pfenet_recipes
 from methods.layers.cnn import VGG_16, import_backbone, to_maps
 from methods.layers.convs import classifier, favour_prior
 from methods.layers.enrichment import PASCAL_SCALES, Enrichment, Scales
-from methods.layers.guided import QUICK, QUICK_SETTINGS, WIDTH, GuidedSettings, PriorGuided, paper_settings, paper_stage
 from methods.layers.losses import cross_entropy
 from methods.layers.prior import prior_mask
 from registry import METHODS
@@ -18,7 +19,7 @@ from registry.network import Task
 from registry.recipes import Recipe
 
 
-class PFENetSettings(GuidedSettings):
+class PFENetSettings(PFENetBaseSettings):
     """PFENet's settings.
 
     Attributes:
@@ -31,10 +32,11 @@ class PFENetSettings(GuidedSettings):
 
 
 @METHODS.register("pfenet")
-class PFENet(PriorGuided):
+class PFENet(PFENetBase):
     """PFENet (Tian et al., TPAMI): a training-free prior mask and multi-scale feature enrichment."""
 
     title = "PFENet"
+    version = 1
     Settings = PFENetSettings
 
     def __init__(self, settings: PFENetSettings, task: Task) -> None:
@@ -46,17 +48,16 @@ class PFENet(PriorGuided):
 
     @classmethod
     def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
-        settings, stage = paper_settings(benchmark), paper_stage(benchmark)
+        paper, quick = (pfenet_recipes(benchmark)[name] for name in ("paper", "quick"))
         if benchmark == "pascal":
-            settings, stage = settings | {"scales": PASCAL_SCALES}, stage.changed({"batch": 4, "lr": 0.025})
+            paper = changed(paper, {"scales": PASCAL_SCALES}, batch=4, lr=0.025)
         elif benchmark == "coco":  # four GPUs, each with its own batch statistics
-            settings, stage = settings | {"backbone": VGG_16}, stage.changed({"batch": 32, "micro_batch": 8, "lr": 0.2})
-        quick = Recipe(QUICK_SETTINGS | {"batch_statistics": False}, {"episodic": QUICK.changed({"steps": 550})})
-        return {"paper": Recipe(settings, {"episodic": stage}), "quick": quick}
+            paper = changed(paper, {"backbone": VGG_16}, batch=32, micro_batch=8, lr=0.2)
+        return {"paper": paper, "quick": changed(quick, {"batch_statistics": False}, steps=550)}
 
     def segment(self, episodes: Episodes) -> Prediction:
         query, supports = episodes.query, episodes.supports
-        prior = prior_mask(query["high"], supports["high"]).mean(dim=1, keepdim=True)
+        prior = prior_mask(query["high"], supports["high"], self.inner_products).mean(dim=1, keepdim=True)
         enriched, inner = self.enrichment(to_maps(query["narrow"]), supports["prototype"].mean(dim=1), prior)
         extras = {"prior": prior}
         if self.training:

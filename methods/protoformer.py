@@ -6,18 +6,19 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from methods.bases.protoformer import WIDTH, FeedForward, ProtoFormerBase, ProtoFormerSettings, dot
+from methods.bases.recipes import protoformer_recipes
 from methods.layers.convs import favour_prior
 from methods.layers.enrichment import PASCAL_SCALES, Enrichment
 from methods.layers.losses import dice
-from methods.layers.narrow import QUICK, QUICK_SETTINGS, WIDTH, FeedForward, Narrow, NarrowSettings, dot, paper_settings
 from registry import METHODS
 from registry.method import Episodes, Prediction, Target
 from registry.network import Task
-from registry.recipes import Recipe, Stage
+from registry.recipes import Recipe
 
 
 def sine_code(side: int, device: torch.device) -> Tensor:
-    """DETR's `(side², 64)` position code: 32 channels for the row, then 32 for the column."""
+    """Returns DETR's `(side², 64)` sine position encoding: 32 channels for the row, then 32 for the column."""
     coordinates = torch.arange(1, side + 1, device=device) * 2 * math.pi / (side + 1e-6)
     angles = coordinates[:, None] / 10_000 ** (torch.arange(0, WIDTH // 2, 2, device=device) / (WIDTH // 2))
     code = torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)
@@ -39,7 +40,7 @@ class PrototypeDecoder(nn.Module):
         self.position = nn.Parameter(torch.randn(WIDTH))
 
     def forward(self, prototype: Tensor, query: Tensor) -> Tensor:
-        """Refines a `(B, 64)` prototype on `(B, 64, h, w)` maps."""
+        """Returns the `(B, 64)` prototype, refined by attending to the query's `(B, 64, h, w)` maps."""
         token, memory = prototype[:, None].float(), query.flatten(2).mT.float()
         placed = token + self.position
         token = self.own_norm(token + self.dropout(self.own(placed, placed, token)[0]))
@@ -49,13 +50,14 @@ class PrototypeDecoder(nn.Module):
 
 
 @METHODS.register("protoformer")
-class ProtoFormer(Narrow):
+class ProtoFormer(ProtoFormerBase):
     """ProtoFormer (Cao et al.): the prototype is a transformer's query, and then a dynamic kernel."""
 
     title = "ProtoFormer"
-    Settings = NarrowSettings
+    version = 1
+    Settings = ProtoFormerSettings
 
-    def __init__(self, settings: NarrowSettings, task: Task) -> None:
+    def __init__(self, settings: ProtoFormerSettings, task: Task) -> None:
         super().__init__(settings, task, dilate_first_blocks=False)
         self.decoder = PrototypeDecoder()
         self.enrichment = Enrichment(2 * WIDTH + 1, WIDTH, settings.scales, norm=True)
@@ -63,14 +65,8 @@ class ProtoFormer(Narrow):
 
     @classmethod
     def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
-        paper = Stage(
-            epochs=30 if benchmark == "coco" else 60, batch=32, optimiser="adam", lr=1e-3, schedule="constant"
-        )
         scales = {"scales": PASCAL_SCALES} if benchmark in ("pascal", "coco") else {}  # on any backbone's grid
-        return {
-            "paper": Recipe(paper_settings(benchmark) | scales, {"episodic": paper}),
-            "quick": Recipe(QUICK_SETTINGS, {"episodic": QUICK}),
-        }
+        return protoformer_recipes(benchmark, epochs=30 if benchmark == "coco" else 60, batch=32, **scales)
 
     def segment(self, episodes: Episodes) -> Prediction:
         query, prototype, prior, _ = self.guidance(episodes)

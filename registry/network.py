@@ -34,7 +34,7 @@ class NetworkSettings(Record):
 
 @dataclass(frozen=True)
 class Task:
-    """What a network is built for.
+    """The facts about a run that a network's constructor needs.
 
     Attributes:
         shots: K, the supports in an episode.
@@ -46,7 +46,7 @@ class Task:
 
 
 class Encoder(nn.Module, ABC):
-    """A pretrained part of a network. It is built with random weights, which a checkpoint or this hook replaces."""
+    """A pretrained part of a network. It is built with random weights; a checkpoint or `load_pretrained` follows."""
 
     @abstractmethod
     def load_pretrained(self) -> None:
@@ -54,9 +54,17 @@ class Encoder(nn.Module, ABC):
 
 
 class Network(nn.Module, ABC):
-    """A module with settings and an input frame. Its constructor reads no file and downloads nothing."""
+    """A module with settings and an input frame. Its constructor reads no file and downloads nothing.
+
+    Attributes:
+        Settings: The record class of its settings.
+        version: Identifies what a built-in network computes, so that checkpoints and results outlive edits to its code.
+            Each declares its own, from 1, and raises it when its scores or losses change; `tests/methods` holds it to
+            its stored outputs. A plug-in needs none, as it is identified by its files.
+    """
 
     Settings: ClassVar[Any] = NetworkSettings
+    version: ClassVar[int] = 0
 
     def __init__(self, settings: Any, task: Task) -> None:
         super().__init__()
@@ -68,8 +76,13 @@ class Network(nn.Module, ABC):
         """How images are resized for this network."""
         return Frame(self.settings.size)
 
+    @staticmethod
+    def inner_products(rows: Tensor, others: Tensor) -> Tensor:
+        """Returns `(…, n, m)` from `(…, n, C)` and `(m, C)`. The harness makes it faster than `@` on some CPUs."""
+        return nn.functional.linear(rows, others)
+
     def encoders(self) -> Iterator[Encoder]:
-        """Its pretrained parts."""
+        """Returns its submodules that have pretrained weights."""
         return (module for module in self.modules() if isinstance(module, Encoder))
 
 
@@ -78,7 +91,7 @@ class Segmenter(Network):
 
     @abstractmethod
     def losses(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        """Named scalar terms, whose sum is minimised.
+        """Returns the named scalar loss terms. Training minimises their sum.
 
         Args:
             images: `(N, 3, H, W)` float32 RGB in [0, 1], in the frame.

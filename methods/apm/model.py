@@ -10,19 +10,20 @@ from torch import Tensor, nn
 from methods.apm.dcam import Aggregation, AggregationKind
 from methods.apm.dcm import DistributionBranch, distillation
 from methods.apm.tem import AttentionKind, FeedForwardKind, TargetEnhancement
+from methods.bases.protoformer import WIDTH, ProtoFormerBase, ProtoFormerSettings, dot
+from methods.bases.pspnet import PSPNet
+from methods.bases.recipes import protoformer_recipes, with_base_stage
 from methods.layers.convs import favour_prior
 from methods.layers.enrichment import Enrichment
 from methods.layers.losses import cross_entropy, dice
 from methods.layers.matching import resize
-from methods.layers.narrow import QUICK, QUICK_SETTINGS, WIDTH, Narrow, NarrowSettings, dot, paper_settings
-from methods.layers.pspnet import PSPNet, base_stages
 from registry import METHODS
 from registry.method import Episodes, Prediction, Target
 from registry.network import Task
-from registry.recipes import Recipe, Stage
+from registry.recipes import Recipe
 
 
-class APMSettings(NarrowSettings):
+class APMSettings(ProtoFormerSettings):
     """The switches of the paper's ablations. With `tem`, `dcam` and `dcm` off it is their baseline.
 
     Attributes:
@@ -49,10 +50,11 @@ class APMSettings(NarrowSettings):
 
 
 @METHODS.register("apm")
-class APM(Narrow):
+class APM(ProtoFormerBase):
     """APM (Chen et al., IJCAI 2024), in our reading: features and prototype refine each other, twice."""
 
     title = "APM"
+    version = 1
     Settings = APMSettings
     parts = {"base": PSPNet}  # noqa: RUF012
 
@@ -78,13 +80,8 @@ class APM(Narrow):
 
     @classmethod
     def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
-        base = base_stages(benchmark)
         epochs, batch = 100 if benchmark == "coco" else 50, 20 if shots == 1 else 15
-        paper = Stage(epochs=epochs, batch=batch, optimiser="adam", lr=1e-3, schedule="constant")
-        return {
-            "paper": Recipe(paper_settings(benchmark), {"base": base["paper"], "episodic": paper}),
-            "quick": Recipe(QUICK_SETTINGS, {"base": base["quick"], "episodic": QUICK}),
-        }
+        return with_base_stage(protoformer_recipes(benchmark, epochs=epochs, batch=batch), benchmark)
 
     def adopt(self, name: str, part: PSPNet) -> None:
         self.encoder.load_state_dict(part.encoder.state_dict())
@@ -92,10 +89,10 @@ class APM(Narrow):
     def segment(self, episodes: Episodes) -> Prediction:
         query, prototype, prior, area = self.guidance(episodes)
         passes = [query]
-        for number, enhance in enumerate(self.enhancements):
+        for index, enhance in enumerate(self.enhancements):
             passes.append(enhance(passes[-1], prototype, prior))
-            if number < len(self.aggregations):
-                prototype = self.aggregations[number](prototype, passes[-1], prior, area)
+            if index < len(self.aggregations):
+                prototype = self.aggregations[index](prototype, passes[-1], prior, area)
         extras, maps = {"prior": prior}, []
         if self.enrichment is not None:
             maps.append(dot(self.enrichment(passes[-1], prototype, prior)[0], prototype).sigmoid())

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from methods.layers.vit import ViT, ViTSettings
 from registry import UserError
+from registry.errors import cause_of
 from registry.extras import MMSEG_PREFIX, mmseg_config, require
 from registry.network import Encoder
 
@@ -21,7 +22,7 @@ class GridSettings(ViTSettings):
     @field_validator("backbone")
     @classmethod
     def _with_tag(cls, name: str) -> str:
-        """Spells a config out, so that checkpoints and identities do not depend on its file."""
+        """Replaces a config's path by its content, so that checkpoints and results do not depend on the file."""
         if not name.startswith(MMSEG_PREFIX):
             return ViTSettings(backbone=name).backbone
         if name.endswith("}"):
@@ -35,7 +36,7 @@ class GridSettings(ViTSettings):
 
 
 class MmsegEncoder(Encoder):
-    """The backbone's last feature map. It has the attributes of `ViT` that describe the grid."""
+    """An encoder that gives an mmsegmentation backbone's last feature map. It has `ViT`'s `size`, `grid`, `width`."""
 
     mean: Tensor
     std: Tensor
@@ -56,9 +57,8 @@ class MmsegEncoder(Encoder):
             with torch.no_grad():
                 _, self.grid, _, self.width = self.eval()(torch.zeros(1, 3, self.size, self.size)).shape
         except Exception as error:  # a config can name any class, and so raise anything
-            raise UserError(
-                f"mmsegmentation cannot run {name} ({type(error).__name__}: {error}). Correct it."
-            ) from None
+            cause = f"{type(error).__name__}: {cause_of(error)}"
+            raise UserError(f"mmsegmentation cannot run {name} ({cause}). Correct it.") from None
 
     def load_pretrained(self) -> None:
         if (weights := self.settings.weights) == "random":
@@ -71,16 +71,16 @@ class MmsegEncoder(Encoder):
             prefix = "backbone." if any(key.startswith("backbone.") for key in state) else ""
             self.model.load_state_dict({key: state[prefix + key] for key in self.model.state_dict()})
         except Exception as error:  # the unpickler raises whatever the damage leads it to
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0][:120]
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else cause_of(error)
             raise UserError(
                 f"{weights} does not hold this backbone's weights as plain tensors ({cause}). Give its state_dict."
             ) from None
 
     def forward(self, images: Tensor) -> Tensor:
-        """`(N, 3, H, W)` RGB in [0, 1] to `(N, h, w, C)`."""
+        """Returns the `(N, h, w, C)` features of `(N, 3, H, W)` RGB images in [0, 1]."""
         return self.model(((images.flip(1) if self.reverse else images) - self.mean) / self.std)[-1].permute(0, 2, 3, 1)
 
 
 def grid_encoder(settings: GridSettings) -> ViT | MmsegEncoder:
-    """The encoder that the settings name."""
+    """Returns the ViT or the mmsegmentation encoder that the settings name."""
     return MmsegEncoder(settings) if settings.backbone.startswith(MMSEG_PREFIX) else ViT(settings)

@@ -1,11 +1,11 @@
-"""The first steps of ProtoFormer, which APM keeps."""
+"""The base class of ProtoFormer and APM, and the layers that they share."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from methods.layers.cnn import CNN, PLAIN_RESNET_50, CNNSettings, to_maps, to_rows
+from methods.layers.cnn import CNN, CNNSettings, to_maps, to_rows
 from methods.layers.convs import concatenate, reduction
 from methods.layers.enrichment import Scales
 from methods.layers.matching import resize
@@ -13,16 +13,12 @@ from methods.layers.prior import prior_mask, prototype, soft_mask, target_cells
 from registry.frame import Frame
 from registry.method import Episodes, Features, Method
 from registry.network import Task
-from registry.recipes import Stage
 
 WIDTH = 64
 
-QUICK_SETTINGS = {"backbone": PLAIN_RESNET_50, "prior_gain": 15.0}
-QUICK = Stage(steps=400, batch=4, lr=3e-4, warmup=0.05, clip=1.0, augment="flips")
 
-
-class NarrowSettings(CNNSettings):
-    """What ProtoFormer and APM share.
+class ProtoFormerSettings(CNNSettings):
+    """ProtoFormer's settings, which APM extends.
 
     Attributes:
         scales: The sides of the four enrichment grids; by default 1, ½, ¼ and ⅛ of the features'.
@@ -31,19 +27,13 @@ class NarrowSettings(CNNSettings):
     scales: Scales | None = None
 
 
-def paper_settings(benchmark: str) -> dict[str, object]:
-    """The input of ProtoFormer and APM. Other benchmarks keep their own size."""
-    natural = {"size": 473} if benchmark in ("pascal", "coco") else {}
-    return {"normalisation": "imagenet", **natural}
-
-
 class Guidance(NamedTuple):
-    """An episode at width 64.
+    """What the decoders of ProtoFormer and APM read of a batch of episodes.
 
     Attributes:
-        query: `(B, 64, h, w)`.
+        query: `(B, 64, h, w)`, the query's features.
         prototype: `(B, 64)`, the mean over shots.
-        prior: `(B, 1, h, w)`, likewise.
+        prior: `(B, 1, h, w)`, the prior mask, also the mean over shots.
         area: `(B,)`, the supports' mean target area in cells.
     """
 
@@ -53,12 +43,12 @@ class Guidance(NamedTuple):
     area: Tensor
 
 
-class Narrow(Method):
-    """A frozen CNN whose mid-level features are narrowed to 64 channels. Its scores are probabilities."""
+class ProtoFormerBase(Method):
+    """Encodes with a frozen CNN, and reduces mid-level features to 64 channels. Its scores are probabilities."""
 
     frozen_encode = True
 
-    def __init__(self, settings: NarrowSettings, task: Task, *, dilate_first_blocks: bool) -> None:
+    def __init__(self, settings: ProtoFormerSettings, task: Task, *, dilate_first_blocks: bool) -> None:
         super().__init__(settings, task)
         self.encoder = CNN(settings, dilate_first_blocks=dilate_first_blocks).freeze()
         self.narrow_query = reduction(sum(self.encoder.widths[:2]), WIDTH, norm=True)
@@ -80,25 +70,25 @@ class Narrow(Method):
         return {"middle": features["middle"], "mask": mask, "high": target_cells(to_maps(features["high"]), mask)}
 
     def guidance(self, episodes: Episodes) -> Guidance:
-        """Supports are narrowed only here, so that in training all B·K of them form one batch for batch norm."""
+        """Returns the decoder's inputs. Supports are reduced here, so that batch norm trains on all B·K at once."""
         query, supports = episodes.query, episodes.supports
         masks = supports["mask"]
         prototypes = prototype(self.narrow_support(to_maps(supports["middle"].flatten(0, 1))), masks.flatten(0, 1))
         return Guidance(
             to_maps(query["narrow"]),
             prototypes.unflatten(0, masks.shape[:2]).mean(dim=1),
-            prior_mask(query["high"], supports["high"]).mean(dim=1, keepdim=True),
+            prior_mask(query["high"], supports["high"], self.inner_products).mean(dim=1, keepdim=True),
             masks.sum(dim=(2, 3, 4)).mean(dim=1),
         )
 
     def scores(self, probability: Tensor) -> Tensor:
-        """`(B, 2, H, W)` at the input's size, from the target's `(B, 1, h, w)` probability."""
+        """Returns `(B, 2, H, W)` scores at the input's size, from the target's `(B, 1, h, w)` probability."""
         target = resize(probability, self.settings.size)
         return torch.cat([1 - target, target], dim=1)
 
 
 def dot(maps: Tensor, vector: Tensor) -> Tensor:
-    """The `(B, 1, h, w)` float32 products of `(B, C, h, w)` maps with a `(B, C)` vector."""
+    """Returns the `(B, 1, h, w)` float32 dot products of `(B, C, h, w)` maps with a `(B, C)` vector."""
     return (maps.float() * vector.float()[:, :, None, None]).sum(dim=1, keepdim=True)
 
 

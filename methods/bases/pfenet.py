@@ -1,24 +1,20 @@
-"""The first steps of PFENet, which BAM keeps."""
+"""The base class of PFENet and BAM."""
 
 from pydantic import PositiveFloat
 from torch import Tensor
 
-from methods.layers.cnn import CNN, PLAIN_RESNET_50, CNNSettings, to_maps, to_rows
+from methods.layers.cnn import CNN, CNNSettings, to_maps, to_rows
 from methods.layers.convs import concatenate, reduction
 from methods.layers.prior import prototype, soft_mask, target_cells
 from registry.frame import Frame
 from registry.method import Features, Method
 from registry.network import Task
-from registry.recipes import Stage
 
 WIDTH = 256
 
-QUICK_SETTINGS = {"backbone": PLAIN_RESNET_50, "target_weight": 6.0, "prior_gain": 30.0}
-QUICK = Stage(steps=400, batch=4, lr=3e-4, warmup=0.05, clip=1.0, augment="flips")
 
-
-class GuidedSettings(CNNSettings):
-    """What PFENet and BAM share.
+class PFENetBaseSettings(CNNSettings):
+    """The settings that PFENet and BAM share.
 
     Attributes:
         target_weight: How much more a target pixel weighs in the cross-entropies. The papers have 1.
@@ -27,30 +23,10 @@ class GuidedSettings(CNNSettings):
     target_weight: PositiveFloat = 1.0
 
 
-def paper_stage(benchmark: str) -> Stage:
-    """BAM's meta stage, which DMNet carries over to iSAID. The released code applies ten times its configured rate."""
-    coco = benchmark == "coco"
-    return Stage(
-        epochs=50 if coco else 200,
-        batch=8,
-        optimiser="sgd",
-        lr=0.05,
-        weight_decay=1e-4,
-        augment="pfenet",
-        scale=(0.8, 1.25) if coco else (0.9, 1.1),
-    )
+class PFENetBase(Method):
+    """Encodes with a frozen CNN: mid-level features for the prototype, and high-level ones for the prior mask."""
 
-
-def paper_settings(benchmark: str) -> dict[str, object]:
-    """The input of PFENet and BAM. Other benchmarks keep their own size."""
-    sizes = {"pascal": {"size": 473}, "coco": {"size": 641}}
-    return {"normalisation": "imagenet", **sizes.get(benchmark, {})}
-
-
-class PriorGuided(Method):
-    """A frozen CNN, a prototype of mid-level features, and high-level features for the prior mask."""
-
-    def __init__(self, settings: GuidedSettings, task: Task, *, fixed_statistics: bool) -> None:
+    def __init__(self, settings: PFENetBaseSettings, task: Task, *, fixed_statistics: bool) -> None:
         super().__init__(settings, task)
         self.encoder = CNN(settings).freeze(statistics=fixed_statistics)
         self.frozen_encode = fixed_statistics
@@ -67,10 +43,8 @@ class PriorGuided(Method):
 
     def as_query(self, features: Features) -> Features:
         second, third = to_maps(features["second"]), to_maps(features["third"])
-        return {
-            "narrow": to_rows(self.down_query(concatenate(third, second))),
-            "high": to_rows(self.encoder.high(third)),
-        }
+        narrow = self.down_query(concatenate(third, second))
+        return {"narrow": to_rows(narrow), "high": to_rows(self.encoder.high(third))}
 
     def as_support(self, features: Features, masks: Tensor) -> Features:
         second, third = to_maps(features["second"]), to_maps(features["third"])
