@@ -21,7 +21,7 @@ from registry.network import Network, Task
 def blank(model: Model, stage: StagePlan | None = None) -> Any:
     """The method, or the network that a stage trains, with seeded random weights."""
     cls, settings = METHODS.get(model.plan.method), model.plan.settings
-    check_imported(cls, model.plan.code)
+    check_imported(cls, model.plan.imported)
     if stage is not None:
         cls, settings = cls if stage.episodic else cls.parts[stage.name], stage.settings
     base_classes = len(model.header.classes) if model.header else model.plan.base_classes or model.base_classes

@@ -12,10 +12,18 @@ from typing import Any
 from protocols.checkpoints import Training
 from protocols.protocol import Terms
 from registry import METHODS, UserError
-from registry.catalogue import ROOT
 from registry.errors import unknown
 from registry.extras import MMSEG_PREFIX
-from registry.fingerprint import check_imported, fingerprint, unchanged
+from registry.fingerprint import (
+    ROOT,
+    check_imported,
+    content_digest,
+    fingerprint,
+    fingerprint_with,
+    is_built_in,
+    our_sources,
+    unchanged,
+)
 from registry.recipes import Recipe, Stage
 from registry.records import Record
 from registry.storage import Memo, digest, file_digest
@@ -49,7 +57,8 @@ class Plan(Record):
     Attributes:
         method: The registered name.
         title: The name in tables.
-        code: The digest of its code.
+        code: Identifies its code, with the files that a plug-in loads.
+        imported: Identifies the code alone, as Python imported it.
         settings: All of its settings, as it is scored. `test.<key>` changes one here and not in the stages.
         recipe: The recipe's name; empty for a method that does not train, and for a checkpoint.
         stages: The stages that take at least one step.
@@ -61,6 +70,7 @@ class Plan(Record):
     method: str
     title: str
     code: str
+    imported: str
     settings: dict[str, Any]
     recipe: str = ""
     stages: tuple[StagePlan, ...] = ()
@@ -88,17 +98,23 @@ def make_plan(
     entry = METHODS.entry(method)
     given = file_digest(checkpoint) if isinstance(checkpoint, Path) else checkpoint and checkpoint.plain()
     request = [method, entry.module, str(entry.file), recipe, {key: repr(value) for key, value in overrides.items()}]
-    memo = Memo("plans", [str(ROOT), request, given, terms])
-    if (kept := memo.get()) and unchanged(kept["sources"]):
+    memo = Memo("plans", [str(ROOT), str(Path.cwd()), request, given, terms])
+    if (kept := memo.get()) and unchanged(kept["sources"]) and kept["neighbours"] == _neighbours(kept["sources"]):
         return Plan.model_validate(kept["plan"])
 
-    sources = check_imported(METHODS.get(method)).sources
-    plan = _resolve(method, terms, recipe, overrides, checkpoint)
+    check_imported(METHODS.get(method))
+    plan, sources = _resolve(method, terms, recipe, overrides, checkpoint)
     # An installed plug-in can move to other files, and a config can be edited, without changing these.
-    if entry.file is not None and MMSEG_PREFIX not in plan.settings["backbone"]:
-        harness = {str(file): digest(file.read_bytes()) for file in [Path(__file__), *ROOT.glob("registry/*.py")]}
-        memo.put({"sources": sources | harness, "plan": plan.plain()})
+    if sources and entry.file is not None and MMSEG_PREFIX not in plan.settings["backbone"]:
+        sources[__file__] = content_digest(Path(__file__))
+        memo.put({"sources": sources, "neighbours": _neighbours(sources), "plan": plan.plain()})
     return plan
+
+
+def _neighbours(files: Iterable[str]) -> str:
+    """Returns the digest of the names beside those files, as a plug-in may load a file only once it is there."""
+    folders = sorted({Path(file).parent for file in files})
+    return digest([sorted(file.name for file in folder.glob("*.*")) for folder in folders])
 
 
 def identifying(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,9 +131,12 @@ def identifying(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _resolve(
     name: str, terms: Terms, recipe_name: str, overrides: Mapping[str, Any], checkpoint: Training | Path | None
-) -> Plan:
+) -> tuple[Plan, dict[str, str]]:
+    """Returns the plan, and the files that it depends on; none if those could not all be found."""
+    from protocols.plugin_checks import loaded_files
     from protocols.released import import_checkpoint
     from registry.method import Method
+    from registry.network import Task
 
     method = METHODS.get(name)
     if not issubclass(method, Method):
@@ -148,14 +167,23 @@ def _resolve(
     share = terms.quick_share if recipe_name == "quick" else 1
     stages, changes = _stages(recipe, share, overrides)
     prefixes = ["train.", *(f"train.{stage}." for stage in stages)]
-    return Plan(
+    base_classes = imported.base_classes if imported else None
+    loaded, whole = set[Path](), True
+    for variant in [] if is_built_in(method) else [settings] if scored == settings else [settings, scored]:
+        files, ran = loaded_files(method, variant, Task(terms.shots, base_classes or 1))
+        loaded, whole = loaded | files, whole and ran
+    code = fingerprint_with(method, loaded)
+    plan = Plan(
         method=name,
         title=vars(method).get("title") or name,
-        code=fingerprint(method).code,
+        code=code.code,
+        imported=fingerprint(method).code,
         settings=scored.plain(),
         recipe=recipe_name if stages else "",
         stages=tuple(
-            _stage_plan(name, settings.plain(), key, stage) for key, stage in stages.items() if not stage.skipped
+            _stage_plan(name, settings.plain(), key, stage, code.code)
+            for key, stage in stages.items()
+            if not stage.skipped
         ),
         changes=settings.changes_from(default) | changes | tested,
         known=(
@@ -163,8 +191,9 @@ def _resolve(
             *(f"test.{key}" for key in fields),
             *(prefix + key for prefix in prefixes for key in Stage.model_fields),
         ),
-        base_classes=imported.base_classes if imported else None,
+        base_classes=base_classes,
     )
+    return plan, code.sources | our_sources() if whole else {}
 
 
 def _under(prefix: str, fields: Iterable[str], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -185,7 +214,7 @@ def _stages(recipe: Recipe, share: float, overrides: Mapping[str, Any]) -> tuple
     return stages, changes
 
 
-def _stage_plan(name: str, settings: dict[str, Any], stage_name: str, stage: Stage) -> StagePlan:
+def _stage_plan(name: str, settings: dict[str, Any], stage_name: str, stage: Stage, code: str) -> StagePlan:
     method = METHODS.get(name)
     if part := method.parts.get(stage_name):  # only the part's own settings identify it, so that methods can share it
         settings = _under("", part.Settings.model_fields, settings) | {"size": stage.crop or settings["size"]}
@@ -193,7 +222,7 @@ def _stage_plan(name: str, settings: dict[str, Any], stage_name: str, stage: Sta
         name=stage_name,
         network=part.__name__ if part else name,
         episodic=part is None,
-        code=fingerprint(part or method).code,
+        code=fingerprint(part).code if part else code,
         settings=settings,
         distinct=(part or method).Settings.parse(settings).essence(),
         stage=stage,

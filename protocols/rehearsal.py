@@ -13,7 +13,10 @@ from protocols.hardware import Hardware
 from protocols.jobs import Job
 from protocols.lessons import Lessons, lessons_for
 from protocols.loading import prefetch, threads
+from protocols.plugin_checks import check_independent
 from protocols.train import Position, Trainer
+from registry import METHODS
+from registry.fingerprint import is_built_in
 from registry.storage import digest
 
 LONG_SECONDS = 3600
@@ -26,6 +29,10 @@ def rehearse(jobs: Sequence[Job], hardware: Hardware) -> None:
         if not job.trained:  # jobs that differ only in their test share one training
             alike = digest([job.fold.protocol.trained_as, [stage.plain() for stage in job.plan.stages]])
             trainings[alike].setdefault(next(job.slots()).folder, job)
+    plugins = {job.plan.method: job for job in reversed(jobs) if not is_built_in(METHODS.get(job.plan.method))}
+    for job in plugins.values() if trainings else ():
+        method = building.after(job.model, ()) if not job.trained else building.final(job.model, list(job.slots()))
+        check_independent(method.to(hardware.device), job.fold, job.lists[0].episodes, hardware)
     for group in trainings.values():
         _announce(list(group.values()), hardware)
     encoders = {(job.plan.method, job.plan.settings["backbone"]): job for job in reversed(jobs)}

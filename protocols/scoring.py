@@ -19,6 +19,7 @@ from protocols.jobs import Job
 from protocols.locks import exclusive
 from protocols.outside import mask_names
 from protocols.plans import identifying
+from protocols.plugin_checks import check_independent
 from protocols.predictions import Predicted, margins
 from protocols.recording import provenance, save_result
 from registry.episodes import Episode, EpisodeList
@@ -52,6 +53,7 @@ def score_job(job: Job, hardware: Hardware, *, wait: bool = True) -> None:
         if not wanted:
             return
         method = building.final(job.model, list(job.slots())).to(hardware.device)
+        check_independent(method, job.fold, job.lists[0].episodes, hardware)
         outcomes, seconds = _count(job, method, wanted, path, hardware)
 
         def save() -> None:

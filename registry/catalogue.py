@@ -1,6 +1,6 @@
 """Methods and benchmarks by name.
 
-Entries are found by reading source files, so listing them imports neither mmengine nor torch, and a new file needs no
+Entries are found by reading source files, so listing them does not import torch, and a new file needs no
 edit elsewhere. A module is imported when its entry is first asked for.
 """
 
@@ -10,15 +10,16 @@ import importlib.metadata
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 from registry.errors import UserError, unknown
-from registry.fingerprint import fingerprint
+from registry.fingerprint import OPENED_ON_IMPORT, ROOT, is_built_in, our_sources, own_sources
+from registry.opened_files import watching
 
-ROOT = Path(__file__).resolve().parent.parent
 Class = TypeVar("Class", bound=type)
 
 
@@ -48,16 +49,6 @@ class Catalogue:
         self._folders: set[Path] = set()
         self._classes: dict[str, type] = {}
 
-    @property
-    def mmengine(self) -> Any:
-        """The classes imported so far, as an `mmengine.Registry`. Importing that would double a short run's time."""
-        from mmengine.registry import Registry
-
-        registry = Registry(self.kind, scope="fssbench")
-        for name, cls in self._classes.items():
-            registry.register_module(name, module=cls)
-        return registry
-
     @cached_property
     def entries(self) -> dict[str, Entry]:
         """Every entry by name."""
@@ -77,8 +68,10 @@ class Catalogue:
             self._add(self.entries, Entry(name, _first_line(cls.__doc__), cls.__module__))
             if name in self._classes:
                 raise UserError(f"The {self.kind} '{name}' is registered twice in {cls.__module__}. Rename one.")
-            if self.kind == "method":
-                fingerprint(cls)
+            if self.kind == "method":  # its files are read now, so that a later edit is not taken for what runs
+                our_sources()
+                if not is_built_in(cls):
+                    own_sources(cls)
             self._classes[name] = cls
             return cls
 
@@ -111,7 +104,8 @@ class Catalogue:
         classes = self._classes
         if name not in classes:
             try:
-                self._import(entry)
+                with self._noting_files(entry.module):
+                    self._import(entry)
             except ImportError as error:
                 raise UserError(
                     f"The {self.kind} '{name}' cannot be imported: {error}. Install what it needs."
@@ -119,6 +113,15 @@ class Catalogue:
         if name not in classes:
             raise UserError(f"{entry.module} does not register '{name}'. Use the same name in both places.")
         return classes[name]
+
+    @contextmanager
+    def _noting_files(self, module: str) -> Iterator[None]:
+        if module in sys.modules or module.startswith(f"{self.package}."):
+            yield
+            return
+        with watching() as files:
+            yield
+        OPENED_ON_IMPORT.setdefault(module.partition(".")[0], set()).update(files)
 
     def _import(self, entry: Entry) -> None:
         if entry.file is None or entry.module.startswith(f"{self.package}."):

@@ -1,5 +1,8 @@
 """Turns result files into tables and figures. Nothing here imports torch or runs a model."""
 
+import registry  # noqa: F401  before any library, as it makes Ctrl-C safe during start-up
+
+# isort: split
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING

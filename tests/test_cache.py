@@ -2,7 +2,7 @@ from collections import Counter, defaultdict
 
 import torch
 
-from methods.layers.narrow import Narrow
+from methods.bases.protoformer import ProtoFormerBase
 from protocols import building
 from protocols.benchmark import Rules
 from protocols.cache import FeatureCache
@@ -85,13 +85,15 @@ def test_features_spill_to_disk_exactly_and_within_its_budget():
 
 
 def test_apm_encodes_each_training_image_once(bench, monkeypatch):
-    seen, encode = [], Narrow.encode
+    seen, encode = [], ProtoFormerBase.encode
     job = bench.job("apm", {"train.augment": "none", "train.steps": 60})
     stage = job.plan.stages[1].stage
     lessons = lessons_for(
         building.blank(job.model).train(), job.fold, stage, 0, Hardware(torch.device("cpu"), disk_bytes=2**30)
     )
-    monkeypatch.setattr(Narrow, "encode", lambda method, images: seen.append(len(images)) or encode(method, images))
+    monkeypatch.setattr(
+        ProtoFormerBase, "encode", lambda method, images: seen.append(len(images)) or encode(method, images)
+    )
     casts = list(lessons.items(range(120)))
     loaded = {use: lessons.load(use) for use in lessons.needs(casts)}
     for start in range(0, 120, 20):

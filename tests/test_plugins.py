@@ -7,9 +7,8 @@ import shutil
 import pytest
 
 from protocols.run import main, run
-from registry import METHODS, UserError
+from registry import UserError
 from registry.catalogue import Catalogue
-from registry.fingerprint import fingerprint
 from tests.tools import ROOT, python
 
 EXAMPLE = ROOT / "examples" / "nearest.py"
@@ -112,13 +111,6 @@ def test_two_files_cannot_share_a_neighbour_of_the_same_name(bench, tmp_path):
         bench.run(tmp_path / "second/m.py")
 
 
-def test_a_methods_code_is_what_it_imports_from_the_methods():
-    files = {file.removeprefix(f"{ROOT}/") for file in fingerprint(METHODS.get("agmtr")).sources}
-    assert {"methods/agmtr/model.py", "methods/agmtr/attention.py", "methods/layers/linear.py"} <= files
-    assert all(file.startswith(("methods/agmtr/", "methods/layers/")) for file in files)
-    assert "methods/layers/cnn.py" not in files
-
-
 @pytest.mark.parametrize(
     ("source", "message"),
     [
@@ -140,4 +132,3 @@ def test_listing_shows_what_importing_registers():
     assert {"agmtr", "apm", "bam", "baseline", "fptrans", "pfenet", "proto", "protoformer", "isaid-<K>shot"} <= {
         *listing
     }
-    assert METHODS.get("bam") is METHODS.mmengine.get("bam")

@@ -35,7 +35,7 @@ def test_a_result_holds_its_evidence(bench):
     assert result.protocol.episodes_hash == saved.hash
     assert [row[:2] for row in result.counts] == [episode[:2] for episode in saved.episodes]
     assert {sum(row[2:]) for row in result.counts} == {72 * 80 - 5}
-    assert result.scores == score(result.counts)
+    assert result.scores == score(result.counts, result.protocol.data_hash)
     assert result.provenance.short_of_unlabelled == 12 - sum(
         row.true_positive + row.false_negative == 4 for row in result.counts
     )

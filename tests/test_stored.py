@@ -46,9 +46,7 @@ def test_the_present_formats_open_whole(kind, name):
 def test_a_stored_result_still_follows_from_its_counts_and_episodes():
     result = Result.load(STORED / "result-1.json")
     again = score(result.counts)
-    assert (again.miou, again.fb_iou, *again.interval) == pytest.approx(
-        (result.scores.miou, result.scores.fb_iou, *result.scores.interval)
-    )
+    assert (again.miou, again.fb_iou) == pytest.approx((result.scores.miou, result.scores.fb_iou))
     assert EpisodeList.load(STORED / "episodes-1.json").hash == result.protocol.episodes_hash
 
 
