@@ -8,10 +8,10 @@ import pytest
 from protocols import building
 from protocols.evaluate import evaluate
 from protocols.experiment import jobs_for
-from protocols.hardware import Hardware
 from protocols.lessons import lessons_for
 from protocols.loading import prefetch, threads
 from protocols.options import Options
+from protocols.runtime.device import Hardware
 from protocols.train import Trainer
 
 METHODS = ("agmtr", "fptrans", "pfenet", "bam", "apm")

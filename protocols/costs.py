@@ -10,14 +10,14 @@ from torch import nn
 
 from protocols import building
 from protocols.benchmarks import scenes
-from protocols.console import progress
 from protocols.counting import OTHER, PeakMemory, macs_by_component
-from protocols.hardware import Hardware
 from protocols.jobs import Model
 from protocols.options import REPEATS, Options
 from protocols.predictions import margins
 from protocols.prompted import Prompted
 from protocols.recording import now, versions
+from protocols.runtime.console import progress
+from protocols.runtime.device import Hardware
 from registry.labels import resize_labels
 from registry.method import Method
 from registry.profiles import Cost, Profile

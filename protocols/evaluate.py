@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from protocols import team
 from protocols.folds import Fold
-from protocols.hardware import Hardware
 from protocols.ordering import for_reuse
 from protocols.predictions import Predicted, margins, not_finite, predictions
+from protocols.runtime import distributed
+from protocols.runtime.device import Hardware
 from protocols.steps import to_device
 from registry.episodes import Episode
 from registry.frame import Frame
@@ -46,9 +46,9 @@ def evaluate(
 
     `watch` is shown each of this process's batches.
     """
-    own = _outcomes(method, fold, team.share(for_reuse(episodes)), hardware, precision, watch)
+    own = _outcomes(method, fold, distributed.share(for_reuse(episodes)), hardware, precision, watch)
     while batches := [
-        batch for each in team.gather(list(islice(own, ROUND if team.SIZE > 1 else 1))) for batch in each
+        batch for each in distributed.gather(list(islice(own, ROUND if distributed.SIZE > 1 else 1))) for batch in each
     ]:
         yield from batches
 

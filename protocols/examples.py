@@ -6,9 +6,9 @@ from torch import Tensor
 
 from protocols import building
 from protocols.folds import Fold
-from protocols.hardware import Hardware
 from protocols.jobs import Job
 from protocols.predictions import margins, predictions
+from protocols.runtime.device import Hardware
 from registry.episodes import Episode
 from registry.examples import Example, Examples, examples_path, extreme_places, pack, shared_places
 from registry.frame import Frame

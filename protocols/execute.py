@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from functools import partial
 
-from protocols import building, team
-from protocols.console import say
+from protocols import building
 from protocols.evaluate import evaluate
 from protocols.examples import save_examples
-from protocols.hardware import Hardware
 from protocols.jobs import Job
 from protocols.lessons import lessons_for
-from protocols.locks import Busy, exclusive
 from protocols.options import Options
 from protocols.rehearsal import rehearse
+from protocols.runtime import distributed
+from protocols.runtime.console import say
+from protocols.runtime.device import Hardware
+from protocols.runtime.locks import Busy, exclusive
 from protocols.scoring import score_job
 from protocols.slots import Slot
 from protocols.train import Trainer
@@ -41,13 +42,13 @@ def execute(jobs: Sequence[Job], options: Options) -> None:
 def _finish(job: Job, hardware: Hardware, *, wait: bool) -> None:
     finished: list[Slot] = []
     for slot in job.slots():
-        if not team.led(slot.weights.exists):
+        if not distributed.led(slot.weights.exists):
             with exclusive(slot.folder / ".lock", job, wait=wait):
-                if not team.led(slot.weights.exists):
+                if not distributed.led(slot.weights.exists):
                     _train(job, slot, finished, hardware)
         finished.append(slot)
     score_job(job, hardware, wait=wait)
-    team.led(lambda: save_examples(job, hardware) if job.lacks_examples else None)
+    distributed.led(lambda: save_examples(job, hardware) if job.lacks_examples else None)
 
 
 def _train(job: Job, slot: Slot, finished: Sequence[Slot], hardware: Hardware) -> None:

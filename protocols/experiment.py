@@ -4,15 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from protocols import team
 from protocols.benchmark import Rules
-from protocols.console import say
 from protocols.folds import Fold
 from protocols.jobs import Job
 from protocols.leaks import unseen_part
 from protocols.options import Options
 from protocols.plans import Plan, make_plan
 from protocols.protocol import Protocol
+from protocols.runtime import distributed
+from protocols.runtime.console import say
 from protocols.supplied import check_checkpoint, find_checkpoint
 from registry import METHODS, UserError
 from registry.episodes import EpisodeList
@@ -36,14 +36,16 @@ def jobs_for(methods: Sequence[str], protocols: Sequence[str], options: Options,
 
 def finish(jobs: Sequence[Job], options: Options) -> list[Result]:
     """Trains and scores what `options.out` lacks, and returns every job's results."""
-    if pending := [jobs[place] for place in team.led(lambda: [n for n, job in enumerate(jobs) if not job.finished])]:
+    if pending := [
+        jobs[place] for place in distributed.led(lambda: [n for n, job in enumerate(jobs) if not job.finished])
+    ]:
         options.out.mkdir(parents=True, exist_ok=True)
         from protocols.execute import execute
 
         execute(pending, options)
     else:
         say("Nothing to train or score: every result is already there.")
-    return team.led(lambda: [Result.load(job.result_path(episodes)) for job in jobs for episodes in job.lists])
+    return distributed.led(lambda: [Result.load(job.result_path(episodes)) for job in jobs for episodes in job.lists])
 
 
 def method_names(methods: Sequence[str | Path]) -> list[str]:

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from protocols.checkpoints import Training
-from protocols.console import say
 from protocols.folds import Fold
 from protocols.options import Options
+from protocols.runtime.console import say
 from registry import UserError
 from registry.errors import NoData
 

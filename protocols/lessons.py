@@ -11,8 +11,8 @@ from torch import Tensor
 from protocols.augment import Augmentation, Pair
 from protocols.cache import FeatureCache
 from protocols.folds import Fold
-from protocols.hardware import Hardware
 from protocols.loading import Cast, Loaded, Loader, Use
+from protocols.runtime.device import Hardware
 from protocols.sampling import Cycle, draw_seed
 from protocols.spill import SpillingCache
 from protocols.steps import Steps, to_device, to_images

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from protocols.console import in_threads
 from protocols.folds import Fold
 from protocols.images import write_image
 from protocols.jobs import SCORING_REVISION
 from protocols.masks import count_values, decode, spell_value
 from protocols.recording import provenance, result_path, save_result
+from protocols.runtime.console import in_threads
 from registry import UserError
 from registry.episodes import Episode, EpisodeList
 from registry.labels import resize_labels

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from protocols.folds import Fold
-from protocols.hardware import Hardware
 from protocols.predictions import predictions
 from protocols.prompted import Prompted
+from protocols.runtime.device import Hardware
 from registry import UserError
 from registry.episodes import Episode
 from registry.fingerprint import is_built_in

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from protocols.arguments import MANY, add_options, new_parser, perform, several
-from protocols.console import progress
 from protocols.inference import outputs
 from protocols.inference.predictor import OPTIONS, Predictor
 from protocols.inference.supports import Source, Support
+from protocols.runtime.console import progress
 from registry import UserError
 
 __all__ = ["Predictor", "Support", "predict"]

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from protocols.cache import FeatureCache
 from protocols.folds import Fold
-from protocols.hardware import Hardware
 from protocols.loading import Loaded, Loader, Use, chunks, prefetch, threads
 from protocols.ordering import schedule_of
+from protocols.runtime.device import Hardware
 from protocols.steps import Steps
 from registry import UserError
 from registry.episodes import Episode

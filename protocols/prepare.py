@@ -47,8 +47,8 @@ def prepare(
     Returns:
         The folder, for `data`.
     """
-    from protocols.console import say
     from protocols.data import journal, releases, tiling
+    from protocols.runtime.console import say
 
     dataset = next((name for name, benchmark in BENCHMARK_OF.items() if benchmark == dataset), dataset)
     if dataset not in BENCHMARK_OF:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from protocols.cache import FeatureCache
-from protocols.hardware import Hardware
 from protocols.loading import Cast, Loaded, Use
 from protocols.predictions import segmented
+from protocols.runtime.device import Hardware
 from protocols.steps import Steps
 from registry.episodes import Episode
 from registry.method import Episodes, Method

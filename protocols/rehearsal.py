@@ -7,13 +7,14 @@ from itertools import islice
 
 from torch import nn
 
-from protocols import building, team
-from protocols.console import duration, say
-from protocols.hardware import Hardware
+from protocols import building
 from protocols.jobs import Job
 from protocols.lessons import Lessons, lessons_for
 from protocols.loading import prefetch, threads
 from protocols.plugin_checks import check_independent
+from protocols.runtime import distributed
+from protocols.runtime.console import duration, say
+from protocols.runtime.device import Hardware
 from protocols.train import Position, Trainer
 from registry import METHODS
 from registry.fingerprint import is_built_in
@@ -56,7 +57,10 @@ def _announce(jobs: Sequence[Job], hardware: Hardware) -> None:
             length = plan.stage.length(lessons.images)
             left += length - _steps_taken(job, place, length)
         if left:
-            steps, seconds = steps + left, seconds + left * plan.stage.batch * _seconds_per_item(lessons) / team.SIZE
+            steps, seconds = (
+                steps + left,
+                seconds + left * plan.stage.batch * _seconds_per_item(lessons) / distributed.SIZE,
+            )
     long = seconds > LONG_SECONDS and first.plan.recipe != "quick"
     say(
         f"Training {first.plan.title} on {first.fold.protocol.trained_as} with recipe {first.plan.recipe}: {steps:,} "

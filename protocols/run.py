@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from protocols import team
 from protocols.arguments import MANY, add_options, new_parser, perform, several
 from protocols.options import Options
+from protocols.runtime import distributed
 from registry import BENCHMARKS, METHODS, UserError
 from registry.results import ProtocolFacts, Result
 from registry.studies import COST_COLUMNS, Layout, study_name
@@ -64,7 +64,7 @@ def run(
     def checkpoint_of(result: Result) -> Path:
         return find_checkpoint(template, result.model.method, result.protocol.fold)[0]
 
-    if team.LEADS:
+    if distributed.LEADS:
         save_invocation(given.out, started, results, template, checkpoint_of)
         tabulate(results, given, studies=keys, show=show)
     return results

@@ -9,19 +9,20 @@ from typing import ClassVar
 
 import numpy as np
 
-from protocols import building, team
+from protocols import building
 from protocols.checkpoints import Training
-from protocols.console import progress
 from protocols.evaluate import Outcome, evaluate
-from protocols.hardware import Hardware
 from protocols.images import write_image
 from protocols.jobs import Job
-from protocols.locks import exclusive
 from protocols.outside import mask_names
 from protocols.plans import identifying
 from protocols.plugin_checks import check_independent
 from protocols.predictions import Predicted, margins
 from protocols.recording import provenance, save_result
+from protocols.runtime import distributed
+from protocols.runtime.console import progress
+from protocols.runtime.device import Hardware
+from protocols.runtime.locks import exclusive
 from registry.episodes import Episode, EpisodeList
 from registry.frame import Frame
 from registry.method import Method
@@ -44,11 +45,11 @@ class Progress(Stored):
 
 def score_job(job: Job, hardware: Hardware, *, wait: bool = True) -> None:
     """Writes a result for each of the job's episode lists that has none, and the masks if they are asked for."""
-    if not team.led(job.unscored) and not job.masks_folder:
+    if not distributed.led(job.unscored) and not job.masks_folder:
         return
     path = job.options.out / "progress" / f"{job.identity()}.json"
     with exclusive(path.with_suffix(".lock"), job, wait=wait):
-        lists = team.led(job.unscored)
+        lists = distributed.led(job.unscored)
         wanted = {episode for episodes in (job.lists if job.masks_folder else lists) for episode in episodes.episodes}
         if not wanted:
             return
@@ -65,14 +66,14 @@ def score_job(job: Job, hardware: Hardware, *, wait: bool = True) -> None:
             if outcomes.keys() == wanted:  # otherwise it also holds the work of another, unfinished command
                 path.unlink(missing_ok=True)
 
-        team.led(save)
+        distributed.led(save)
 
 
 def _count(
     job: Job, method: Method, episodes: set[Episode], path: Path, hardware: Hardware
 ) -> tuple[dict[Episode, Outcome], float]:
     """The outcomes of all seeds' episodes, which run together to share the cache, and the seconds that they took."""
-    before = team.led(lambda: Progress.load(path) if path.exists() and not job.masks_folder else Progress())
+    before = distributed.led(lambda: Progress.load(path) if path.exists() and not job.masks_folder else Progress())
     similarities = before.similarities or (None,) * len(before.counted)
     outcomes = {episode: Outcome(row, each) for (episode, row), each in zip(before.counted, similarities, strict=True)}
     left = episodes - outcomes.keys()
@@ -82,7 +83,7 @@ def _count(
         return before.seconds + time.perf_counter() - start
 
     def keep() -> None:
-        if team.LEADS:
+        if distributed.LEADS:
             counted = tuple((episode, outcome.counts) for episode, outcome in outcomes.items())
             similarities = tuple(outcome.similarity for outcome in outcomes.values())
             Progress(counted=counted, similarities=similarities, seconds=seconds()).save(path)

@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from protocols.console import in_threads, say_once
 from protocols.data.label_map import LabelMap
 from protocols.images import check_same_orientation, read_image
 from protocols.masks import Colours, count_values, decode, read_binary, spell_value
+from protocols.runtime.console import in_threads, say_once
 from registry import IGNORE, UserError
 from registry.storage import Memo, bulk_loading, digest, stamp
 

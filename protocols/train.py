@@ -19,10 +19,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from protocols import checkpoints, team
-from protocols.console import progress
+from protocols import checkpoints
 from protocols.lessons import Lessons
 from protocols.loading import chunks, prefetch, threads
+from protocols.runtime import distributed
+from protocols.runtime.console import progress
 from protocols.sampling import draw_seed
 from protocols.slots import Slot
 from registry import UserError
@@ -49,17 +50,17 @@ class Trainer:
     """The state of one stage's training. Each process of a team takes its share of a batch, unless it is `alone`."""
 
     def __init__(self, lessons: Lessons, *, alone: bool = False) -> None:
-        self.shared = team.SIZE > 1 and not alone
-        if lessons.stage.batch < team.SIZE:
+        self.shared = distributed.SIZE > 1 and not alone
+        if lessons.stage.batch < distributed.SIZE:
             raise UserError(
-                f"A batch of {lessons.stage.batch} cannot be shared between {team.SIZE} processes. Start fewer, or "
+                f"A batch of {lessons.stage.batch} cannot be shared between {distributed.SIZE} processes. Start fewer, or "
                 "raise train.batch."
             )
         self.lessons, self.network, self.stage = lessons, lessons.network, lessons.stage
         self.hardware = lessons.hardware
         self.steps = self.stage.length(lessons.images)
         self.precision = self.hardware.training_precision(self.stage.precision)
-        if self.shared and len(precisions := set(team.gather(self.precision))) > 1:
+        if self.shared and len(precisions := set(distributed.gather(self.precision))) > 1:
             raise UserError(f"The processes' devices train in {' and '.join(sorted(precisions))}. Set train.precision.")
         self.scaler = torch.GradScaler(self.hardware.device.type, enabled=self.precision == "fp16")
         self.optimiser = self._optimiser()
@@ -70,7 +71,7 @@ class Trainer:
     def learn(self, items: Sequence[Any], loaded: Mapping[Any, Any]) -> dict[str, float]:
         """Takes one step on this process's items of a batch, and returns its loss terms."""
         self.network.train()
-        torch.manual_seed(draw_seed(self.lessons.stream, "dropout", self.step) + team.RANK)
+        torch.manual_seed(draw_seed(self.lessons.stream, "dropout", self.step) + distributed.RANK)
         rate = self.stage.rate(self.step, self.steps)
         for group in self.optimiser.param_groups:
             group["lr"] = rate * group["factor"]
@@ -106,12 +107,12 @@ class Trainer:
             label: For the progress bar.
             judge: Scores the network. If given, it is called after each epoch, and the best weights are the result.
         """
-        team.led(lambda: discard_partial(slot.folder))
+        distributed.led(lambda: discard_partial(slot.folder))
         if slot.snapshot.exists():
             self._resume(slot)
         lessons, size, epoch = self.lessons, self.stage.batch, self.stage.epoch_steps(self.lessons.images)
         items = iter(lessons.items(range(self.step * size, self.steps * size)))
-        batches = (team.share(list(islice(items, size))) for _ in range(self.step, self.steps))
+        batches = (distributed.share(list(islice(items, size))) for _ in range(self.step, self.steps))
         saved = tick = time.monotonic()
         with (
             threads(self.hardware.workers) as pool,
@@ -134,13 +135,13 @@ class Trainer:
                 recent = [float(row["loss"]) for row in self.log[-20:]]
                 bar.set_postfix_str(f"loss {sum(recent) / len(recent):.3f}", refresh=False)
                 bar.update()
-                stop = any(team.gather(bool(stopping)))
-                if team.LEADS and (stop or tick - saved >= SNAPSHOT_SECONDS):
+                stop = any(distributed.gather(bool(stopping)))
+                if distributed.LEADS and (stop or tick - saved >= SNAPSHOT_SECONDS):
                     self._snapshot(slot)
                     saved = time.monotonic()
                 if stop:
                     raise KeyboardInterrupt
-        team.led(lambda: self._finish(slot))
+        distributed.led(lambda: self._finish(slot))
 
     def _finish(self, slot: Slot) -> None:
         self._write_log(slot)
@@ -152,7 +153,7 @@ class Trainer:
     def _combine(self, losses: dict[str, float]) -> dict[str, float]:
         """Sums the team's gradients and losses, and averages its batch statistics, so that all hold one network."""
         parameters = list(self.network.parameters())
-        reports = team.gather((losses, [parameter.grad is not None for parameter in parameters]))
+        reports = distributed.gather((losses, [parameter.grad is not None for parameter in parameters]))
         for parameter, *reached in zip(parameters, *(report[1] for report in reports), strict=True):
             if any(reached) and parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
@@ -160,9 +161,9 @@ class Trainer:
         statistics = [
             each for module in adapting for name, each in module.named_buffers(recurse=False) if "running" in name
         ]
-        team.add_up([*(each.grad for each in parameters if each.grad is not None), *statistics])
+        distributed.add_up([*(each.grad for each in parameters if each.grad is not None), *statistics])
         for each in statistics:
-            each /= team.SIZE
+            each /= distributed.SIZE
         return {name: sum(report[0].get(name, 0.0) for report in reports) for name in losses}
 
     def _losses(self, items: Sequence[Any], loaded: Mapping[Any, Any]) -> dict[str, Tensor]:

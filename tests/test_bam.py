@@ -5,8 +5,8 @@ import torch
 
 from protocols import building
 from protocols.checkpoints import read_tensors
-from protocols.hardware import Hardware
 from protocols.lessons import lessons_for
+from protocols.runtime.device import Hardware
 from tests.tools import build, episodes_of, random_batch
 
 

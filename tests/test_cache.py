@@ -7,9 +7,9 @@ from protocols import building
 from protocols.benchmark import Rules
 from protocols.cache import FeatureCache
 from protocols.evaluate import evaluate
-from protocols.hardware import Hardware
 from protocols.lessons import lessons_for
 from protocols.ordering import for_reuse
+from protocols.runtime.device import Hardware
 from protocols.sampling import Sampler
 from protocols.spill import SpillingCache
 from tests.tools import build

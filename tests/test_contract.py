@@ -5,8 +5,8 @@ import torch
 
 from protocols import building, checkpoints
 from protocols.evaluate import evaluate
-from protocols.hardware import Hardware
 from protocols.lessons import lessons_for
+from protocols.runtime.device import Hardware
 from protocols.train import Trainer
 from registry import METHODS, UserError
 from registry.method import Target

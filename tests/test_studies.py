@@ -6,8 +6,8 @@ import torch
 
 from protocols import building, costs
 from protocols.evaluate import evaluate
-from protocols.hardware import Hardware
 from protocols.run import main, run
+from protocols.runtime.device import Hardware
 from protocols.studies import FILES
 from protocols.studies.definition import read_study
 from registry import METHODS, UserError

@@ -121,11 +121,11 @@ def test_the_threads_that_carried_the_teams_messages_end_before_python(tmp_path)
     """One that is left may drop its last tensor while Python shuts down, which aborts the process."""
     (script := tmp_path / "leaving.py").write_text("""
 import atexit, pathlib
-from protocols import team
+from protocols.runtime import distributed
 def threads():
     return sum("gloo_runloop" in file.read_text() for file in pathlib.Path("/proc/self/task").glob("*/comm"))
-atexit.register(lambda: team.LEADS and print(working, threads()))
-team.gather(0)
+atexit.register(lambda: distributed.LEADS and print(working, threads()))
+distributed.gather(0)
 import timm
 working = threads()
 """)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from protocols import building, execute
-from protocols.hardware import Hardware
 from protocols.lessons import lessons_for
+from protocols.runtime.device import Hardware
 from protocols.train import Trainer
 from registry import UserError
 from registry.recipes import Stage

@@ -8,8 +8,8 @@ from filelock import FileLock
 
 from protocols.benchmark import Benchmark, Rules
 from protocols.benchmarks import scenes
-from protocols.console import progress
 from protocols.images import write_image
+from protocols.runtime.console import progress
 from protocols.splits import Index, Split
 from registry import BENCHMARKS
 from registry.storage import cache_folder, digest

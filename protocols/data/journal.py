@@ -6,9 +6,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from protocols.console import in_threads, say
 from protocols.data.layout import UNFINISHED
-from protocols.locks import exclusive
+from protocols.runtime.console import in_threads, say
+from protocols.runtime.locks import exclusive
 from registry import UserError
 from registry.storage import stamp, write_text
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from protocols.benchmark import number_classes
-from protocols.console import say_once
 from protocols.data.label_map import LabelMap
 from protocols.data.mask_stats import MaskStats
 from protocols.masks import parse_value, spell_value
+from protocols.runtime.console import say_once
 from registry import IGNORE, UserError
 
 BACKGROUND, VOID = "background", "ignore"

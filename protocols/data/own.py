@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from protocols.benchmark import Benchmark, Folds, Part, Rules, divide, number_classes
-from protocols.console import say_once
 from protocols.data import mask_meaning
 from protocols.data.description import Description, Files
 from protocols.data.instances import InstanceSplit
@@ -17,6 +16,7 @@ from protocols.data.layout import plain_name
 from protocols.data.mmseg import MmsegData
 from protocols.data.scene_split import held_out, scenes_of
 from protocols.data.sources import Sources
+from protocols.runtime.console import say_once
 from protocols.splits import Index, Pairs, Split
 from registry import BENCHMARKS, UserError
 from registry.errors import NoData, unknown

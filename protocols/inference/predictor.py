@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from protocols.console import progress, say
 from protocols.experiment import check_known, method_names
 from protocols.inference.rasters import Raster, Reading, Window, opened
 from protocols.inference.supports import Source, Support, support_masks
@@ -18,6 +17,7 @@ from protocols.jobs import Model
 from protocols.options import Options
 from protocols.plans import make_plan
 from protocols.protocol import MAX_SHOTS, Terms
+from protocols.runtime.console import progress, say
 from protocols.supplied import check_checkpoint, find_checkpoint
 from registry import IGNORE, UserError
 from registry.labels import resize_labels
@@ -72,8 +72,8 @@ class Predictor:
         model = _model(method, len(shots), self.options)
 
         from protocols import building
-        from protocols.hardware import Hardware
         from protocols.prompted import Prompted
+        from protocols.runtime.device import Hardware
 
         self.hardware = Hardware.of(self.options)
         self.method = building.final(model).to(self.hardware.device)

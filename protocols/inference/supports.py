@@ -8,12 +8,12 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from protocols.console import say
 from protocols.data.label_map import LabelMap
 from protocols.data.mask_meaning import ROLES, VOID, completed, guesses
 from protocols.data.mask_stats import MaskStats
 from protocols.images import check_same_orientation
 from protocols.masks import Mask, decode, parse_value, spell_value, to_values
+from protocols.runtime.console import say
 from protocols.splits import size_misfit
 from registry import IGNORE, UserError
 

@@ -1,1 +1,1 @@
-"""How networks run on the machine at hand."""
+"""The device, several processes, threads, locks and the console. Nothing here knows about data or methods."""

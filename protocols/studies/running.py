@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from protocols import team
-from protocols.console import say
 from protocols.experiment import check_known, finish, jobs_for, protocol_for
 from protocols.jobs import Job
 from protocols.options import Options
 from protocols.protocol import NAME
 from protocols.recording import now
+from protocols.runtime import distributed
+from protocols.runtime.console import say
 from protocols.studies.definition import Study, Variant, read_study
 from registry import UserError
 from registry.results import ProtocolFacts, Result
@@ -40,13 +40,13 @@ def run_studies(
     results, keys = finish(everything, options), []
     for name, study, rows in planned:
         costs = bool({*study.columns} & {*COST_COLUMNS})
-        filled = team.led(lambda rows=rows, costs=costs: tuple(_row(*row, costs=costs) for row in rows))  # type: ignore[misc]
+        filled = distributed.led(lambda rows=rows, costs=costs: tuple(_row(*row, costs=costs) for row in rows))  # type: ignore[misc]
         data = sorted({job.fold.protocol.name + job.fold.protocol.test.hash for _, jobs in rows for job in jobs})
         variants = [variant.plain() for variant, _ in rows]
         asked = options.model_dump(mode="json", include=DECIDING)
         keys.append(key := digest([name, study.layout.plain(), variants, data, asked]))
         path = options.out / "studies" / f"{slug(name)}-{key}-{digest([row.plain() for row in filled])}.json"
-        if team.LEADS:
+        if distributed.LEADS:
             created = StudyRun.load(path).created if path.exists() else now()
             StudyRun(name=name, key=key, created=created, repeated=now(), layout=study.layout, rows=filled).save(path)
     return results, keys

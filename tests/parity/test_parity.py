@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 from methods.layers.matching import resize
 from protocols import building
 from protocols.cache import FeatureCache
-from protocols.hardware import Hardware
 from protocols.loading import Cast, Loaded, Use
+from protocols.runtime.device import Hardware
 from protocols.steps import Steps
 from registry import UserError
 from registry.episodes import Episode

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from protocols import team
 from protocols.options import Options
+from protocols.runtime import distributed
 from registry import UserError
 from registry.errors import cause_of
 
@@ -43,7 +43,7 @@ class Hardware:
             device = torch.device(name)
             if device.type == "cuda":
                 torch.cuda.set_device(
-                    device := torch.device("cuda", team.LOCAL_RANK if name == "cuda" else device.index)
+                    device := torch.device("cuda", distributed.LOCAL_RANK if name == "cuda" else device.index)
                 )
             torch.zeros(1, device=device).item()
         except (RuntimeError, AssertionError, AttributeError, ImportError) as error:
@@ -53,12 +53,14 @@ class Hardware:
         _reuse_freed_memory()
         # A GPU encodes an image sooner than a disk returns its features.
         disk = 64 * (device.type == "cpu") if options.disk_cache_gb is None else options.disk_cache_gb
-        return cls(device, options.batch_size, options.workers, options.cache_mb * 2**20, disk * 2**30 // team.SIZE)
+        return cls(
+            device, options.batch_size, options.workers, options.cache_mb * 2**20, disk * 2**30 // distributed.SIZE
+        )
 
     @property
     def name(self) -> str:
         """The GPU's or the processor's model."""
-        processes = f", {team.SIZE} processes" if team.SIZE > 1 else ""
+        processes = f", {distributed.SIZE} processes" if distributed.SIZE > 1 else ""
         if self.device.type == "cuda":
             return torch.cuda.get_device_name(self.device) + processes
         if self.device.type != "cpu":

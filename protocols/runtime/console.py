@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from protocols import team
+from protocols.runtime import distributed
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -18,7 +18,7 @@ Value = TypeVar("Value")
 
 def say(message: str) -> None:
     """Prints a line without breaking a progress bar. In a team, only the leader speaks."""
-    if team.LEADS:
+    if distributed.LEADS:
         tqdm.write(message, file=sys.stderr)
 
 
@@ -40,7 +40,7 @@ def progress(label: str, total: int, unit: str, *, done: int = 0) -> Any:
         maxinterval=2 * interval + 10,
         dynamic_ncols=True,
         smoothing=0.05,
-        disable=not (label and team.LEADS),
+        disable=not (label and distributed.LEADS),
     )
 
 

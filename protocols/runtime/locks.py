@@ -6,8 +6,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from protocols import team
-from protocols.console import say
+from protocols.runtime import distributed
+from protocols.runtime.console import say
 
 
 class Busy(Exception):
@@ -34,7 +34,7 @@ def exclusive(path: Path, work: object, *, wait: bool = True) -> Iterator[None]:
         return lock.is_locked
 
     try:
-        if not team.led(acquire):
+        if not distributed.led(acquire):
             raise Busy
         yield
     finally:
