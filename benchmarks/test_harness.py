@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from protocols.benchmarks import coco, isaid, scenes
-from protocols.data.weak import weaken
+from protocols.data.weak_labels import weaken
 from protocols.prepare import prepare
 from protocols.protocol import Protocol
 from registry.labels import resize_labels

@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveInt
 
-from protocols.masks import Colours
-from protocols.splits import Index, Split
+from protocols.data.masks import Colours
+from protocols.data.splits import Index, Split
 from registry import IGNORE
 from registry.records import Record
 

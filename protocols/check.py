@@ -15,9 +15,9 @@ from registry.storage import slug, write_text
 from reports.formats.terminal import aligned
 
 if TYPE_CHECKING:
+    from protocols.data.splits import Index, Split
     from protocols.folds import Fold
     from protocols.protocol import Protocol
-    from protocols.splits import Index, Split
 
 OPTIONS = ("data", "folds", "settings")
 FORMAT = 1
@@ -152,7 +152,7 @@ def _write_overlays(fold: "Fold", folder: Path) -> None:
     import cv2
     import numpy as np
 
-    from protocols.images import write_image
+    from protocols.data.images import write_image
     from registry.labels import BLUE, overlay
 
     split = fold.protocol.test.split

@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from protocols.augment import Augmentation
+from protocols.data.splits import Split
 from protocols.sampling import Sampler, draw_seed
-from protocols.splits import Split
 from registry.episodes import Episode
 from registry.method import Method, Unlabelled
 

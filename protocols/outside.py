@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from protocols.data.images import write_image
+from protocols.data.masks import count_values, decode, spell_value
 from protocols.folds import Fold
-from protocols.images import write_image
 from protocols.jobs import SCORING_REVISION
-from protocols.masks import count_values, decode, spell_value
 from protocols.recording import provenance, result_path, save_result
 from protocols.runtime.console import in_threads
 from registry import UserError

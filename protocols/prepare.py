@@ -47,7 +47,7 @@ def prepare(
     Returns:
         The folder, for `data`.
     """
-    from protocols.data import journal, releases, tiling
+    from protocols.data import downloads, preparation, tiling
     from protocols.runtime.console import say
 
     dataset = next((name for name, benchmark in BENCHMARK_OF.items() if benchmark == dataset), dataset)
@@ -55,10 +55,10 @@ def prepare(
         raise unknown("data set", dataset, BENCHMARK_OF)
     if bool(source) == (download := download or bool(mirror)):
         raise UserError("Give either --from, with the folder of the publisher's files, or --download.")
-    if download and dataset not in releases.DOWNLOADS:
+    if download and dataset not in downloads.DOWNLOADS:
         raise UserError(f"{dataset} has no stable public address. Download it yourself, and pass its folder as --from.")
     cutters = {"isaid": tiling.isaid_pieces, "isaid512": tiling.isaid_pieces, "deepglobe": tiling.deepglobe_pieces}
-    pieces_in = cutters.get(dataset, releases.release_pieces)
+    pieces_in = cutters.get(dataset, downloads.release_pieces)
     folder = Path(to or Options().data / dataset).expanduser().absolute()
     fetched, pieces = folder / ".downloads", []
     if source:
@@ -68,11 +68,11 @@ def prepare(
         if folder.resolve().is_relative_to(raw.resolve()):
             raise UserError(f"--to {folder} lies in --from {raw}, which is never changed. Give a folder outside it.")
         pieces = pieces_in(dataset, raw, skip=skip_unpaired)
-    with journal.filling(folder, dataset):
-        if download and not journal.holds(folder, [url.rpartition("/")[2] for url in releases.DOWNLOADS[dataset]]):
-            pieces = pieces_in(dataset, releases.download(dataset, fetched, mirror), skip=False)
+    with preparation.filling(folder, dataset):
+        if download and not preparation.holds(folder, [url.rpartition("/")[2] for url in downloads.DOWNLOADS[dataset]]):
+            pieces = pieces_in(dataset, downloads.download(dataset, fetched, mirror), skip=False)
         threads = max(1, Options().workers if workers is None else workers)
-        written = journal.fill(folder, pieces, f"Preparing {dataset}", threads)
+        written = preparation.fill(folder, pieces, f"Preparing {dataset}", threads)
     if download:
         shutil.rmtree(fetched, ignore_errors=True)
     say(f"{folder} is ready." if written else f"{folder} was already up to date.")

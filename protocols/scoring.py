@@ -11,8 +11,8 @@ import numpy as np
 
 from protocols import building
 from protocols.checkpoints import Training
+from protocols.data.images import write_image
 from protocols.evaluate import Outcome, evaluate
-from protocols.images import write_image
 from protocols.jobs import Job
 from protocols.outside import mask_names
 from protocols.plans import identifying

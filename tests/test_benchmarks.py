@@ -11,8 +11,8 @@ from pycocotools import mask as rle
 
 from protocols.benchmarks import fss1000
 from protocols.check import check
-from protocols.data.instances import Instances
-from protocols.masks import read_binary
+from protocols.data.coco_json import Instances
+from protocols.data.masks import read_binary
 from protocols.protocol import Protocol
 from registry import UserError
 from tests import layouts

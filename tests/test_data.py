@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from protocols import images, splits
 from protocols.benchmarks import scenes
 from protocols.benchmarks.isaid import COLOURS, TABLE, ISaid
+from protocols.data import images, splits
+from protocols.data.images import read_image
 from protocols.data.label_map import LabelMap
-from protocols.images import read_image
-from protocols.masks import decode
+from protocols.data.masks import decode
+from protocols.data.splits import Index
 from protocols.protocol import Protocol
-from protocols.splits import Index
 from registry import UserError
 from registry.metrics import Counts, score
 from tests.tools import REAL, needs_real_data

@@ -12,8 +12,8 @@ from PIL import Image
 
 from protocols.check import main as check_main
 from protocols.data.mask_meaning import decide
+from protocols.data.masks import decode
 from protocols.inference.supports import Support, support_masks
-from protocols.masks import decode
 from protocols.protocol import Protocol
 from registry import IGNORE, UserError
 from tests.layouts import lines, photo, save
@@ -211,7 +211,7 @@ def test_no_band_of_a_mask_is_dropped(bands, tmp_path, monkeypatch):
     Image.fromarray(layers[0]).save(tmp_path / "pages.tif", save_all=True, append_images=[Image.fromarray(layers[1])])
     with pytest.raises(UserError, match=r"pages\.tif has 2 bands or pages"):
         decode(tmp_path / "pages.tif")
-    monkeypatch.setattr("protocols.masks.find_spec", lambda name: None)
+    monkeypatch.setattr("protocols.data.masks.find_spec", lambda name: None)
     with pytest.raises(UserError, match="several pages or a no-data value"):
         decode(write_tiff(file, layers[:1], nodata=7))
 

@@ -8,7 +8,7 @@ import torch
 
 from protocols import building
 from protocols.benchmarks.isaid import CLASSES
-from protocols.masks import read_binary
+from protocols.data.masks import read_binary
 from protocols.outside import mask_names
 from protocols.protocol import Protocol
 from tests.layouts import lines

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from protocols import cli
+from protocols.data.masks import decode
 from protocols.export import export
-from protocols.masks import decode
 from protocols.score import score
 from registry import UserError
 from tests.layouts import save

@@ -9,11 +9,11 @@ import pytest
 import rasterio
 from PIL import Image, PngImagePlugin
 
-from protocols.images import read_image
+from protocols.data.images import read_image
+from protocols.data.masks import read_binary
 from protocols.inference import tiles
 from protocols.inference.rasters import ArrayRaster, Reading, opened
 from protocols.inference.supports import support_masks
-from protocols.masks import read_binary
 from protocols.predict import Predictor, Support, main, predict
 from registry import METHODS, UserError
 from tests.layouts import save

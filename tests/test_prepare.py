@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from protocols.data import releases, tiling
-from protocols.images import read_image
+from protocols.data import downloads, tiling
+from protocols.data.images import read_image
 from protocols.prepare import main, prepare
 from protocols.protocol import Protocol
 from registry import UserError
@@ -163,7 +163,7 @@ def test_a_download_is_checked_unpacked_and_not_repeated(server, published, tmp_
         for name, kind in (("VOCdevkit", "tar"), ("benchmark_RELEASE", "gztar"))
     ]
     sums = {f"{address}/{file.name}": hashlib.md5(file.read_bytes()).hexdigest() for file in archives}
-    monkeypatch.setitem(releases.DOWNLOADS, "pascal", sums)
+    monkeypatch.setitem(downloads.DOWNLOADS, "pascal", sums)
     assert "404" in refusal(capsys, "pascal", "--mirror", f"{address}/elsewhere", "--to", to)
     whole = archives[1].read_bytes()
     archives[1].write_bytes(whole[:-9])

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from protocols import loading
-from protocols.data.weak import _longest_paths, bezier, boxes, scribble
+from protocols.data.weak_labels import _longest_paths, bezier, boxes, scribble
 from tests.tools import read_csv
 
 

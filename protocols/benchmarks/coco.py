@@ -4,9 +4,9 @@ from pathlib import Path
 
 from protocols.benchmark import Benchmark, Known, Part, divide
 from protocols.benchmarks import pascal
-from protocols.data.instances import Instances, InstanceSplit
+from protocols.data.coco_json import Instances, InstanceSplit
 from protocols.data.layout import listed_pairs, locate, released_list, roots
-from protocols.splits import Split
+from protocols.data.splits import Split
 from registry import BENCHMARKS, UserError
 from registry.errors import NoData
 

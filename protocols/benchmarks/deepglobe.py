@@ -6,7 +6,7 @@ from pathlib import Path
 from protocols.benchmark import Part
 from protocols.benchmarks.pascal import FromPascal
 from protocols.data.layout import by_stem, image_files, paired, roots
-from protocols.splits import BinarySplit, Split
+from protocols.data.splits import BinarySplit, Split
 from registry import BENCHMARKS, UserError
 
 # By folder number. PATNet's script swaps the first two, and its folders are kept.

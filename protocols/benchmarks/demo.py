@@ -8,9 +8,9 @@ from filelock import FileLock
 
 from protocols.benchmark import Benchmark, Rules
 from protocols.benchmarks import scenes
-from protocols.images import write_image
+from protocols.data.images import write_image
+from protocols.data.splits import Index, Split
 from protocols.runtime.console import progress
-from protocols.splits import Index, Split
 from registry import BENCHMARKS
 from registry.storage import cache_folder, digest
 

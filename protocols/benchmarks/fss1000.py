@@ -9,7 +9,7 @@ import numpy as np
 from protocols.benchmark import Known, Part, Rules, number_classes
 from protocols.benchmarks.pascal import FromPascal
 from protocols.data.layout import by_stem, image_files, paired, read_names, roots
-from protocols.splits import BinarySplit, Split
+from protocols.data.splits import BinarySplit, Split
 from registry import BENCHMARKS, UserError
 from registry.labels import resize_labels
 

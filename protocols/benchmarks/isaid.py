@@ -5,7 +5,7 @@ from pathlib import Path
 
 from protocols.benchmark import Benchmark, Known, Part, Rules, divide
 from protocols.data.layout import by_stem, image_files, paired, roots
-from protocols.splits import Split
+from protocols.data.splits import Split
 from registry import BENCHMARKS, UserError
 from registry.errors import NoData
 

@@ -7,10 +7,10 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from protocols.benchmark import Benchmark, Known, Part, Rules, divide
+from protocols.data.images import SUFFIXES
 from protocols.data.layout import by_stem, image_files, listed_pairs, locate, read_names, released_list, roots
-from protocols.images import SUFFIXES
-from protocols.masks import Colour
-from protocols.splits import Pairs, Split, unpaired
+from protocols.data.masks import Colour
+from protocols.data.splits import Pairs, Split, unpaired
 from registry import BENCHMARKS, IGNORE, UserError
 from registry.errors import NoData
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from protocols.benchmark import Known, Part, Rules
 from protocols.benchmarks.pascal import FromPascal
 from protocols.data.layout import by_stem, image_files, locate, paired, roots
-from protocols.splits import BinarySplit, Split
+from protocols.data.splits import BinarySplit, Split
 from registry import BENCHMARKS, UserError
 
 FOLDERS = ("xray", "data", "lungsegmentation", "lung segmentation")

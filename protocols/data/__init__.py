@@ -1,1 +1,1 @@
-"""From the files that publishers and users have to splits: layouts, annotations, tiling and downloads."""
+"""Reads images and labels, finds and indexes splits, and prepares downloads. Nothing here imports torch."""

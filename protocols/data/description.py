@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from protocols.documents import read_record
+from protocols.data.yaml_files import read_record
 from registry.records import Record
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from protocols.masks import Colours, Mask, parse_value, runs, spell_value, to_channels
+from protocols.data.masks import Colours, Mask, parse_value, runs, spell_value, to_channels
 from registry import IGNORE, UserError
 
 NEAR = 32

@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from protocols.images import SUFFIXES
-from protocols.splits import SKIP_RULE, Pairs, unpaired
+from protocols.data.images import SUFFIXES
+from protocols.data.splits import SKIP_RULE, Pairs, unpaired
 from registry import UserError
 
 UNFINISHED = ".preparing"

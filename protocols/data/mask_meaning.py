@@ -8,7 +8,7 @@ from pathlib import Path
 from protocols.benchmark import number_classes
 from protocols.data.label_map import LabelMap
 from protocols.data.mask_stats import MaskStats
-from protocols.masks import parse_value, spell_value
+from protocols.data.masks import parse_value, spell_value
 from protocols.runtime.console import say_once
 from registry import IGNORE, UserError
 

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from protocols.data.label_map import NEAR, has_shades, regions, run_roles
-from protocols.masks import Mask, count_values, decode, to_channels
+from protocols.data.masks import Mask, count_values, decode, to_channels
 from protocols.runtime.console import in_threads
 from registry import IGNORE
 from registry.storage import Memo, stamp

@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
 from protocols.benchmark import Rules
-from protocols.images import SUFFIXES
+from protocols.data.images import SUFFIXES
+from protocols.data.splits import Index
 from protocols.sampling import draw_seed
-from protocols.splits import Index
 from registry import UserError
 
 WINDOW = re.compile(r"(.+)_(\d+)_(\d+)_(\d+)_(\d+)")

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
 
+from protocols.data.coco_json import OTHER_FORMATS, Instances
 from protocols.data.description import Files
-from protocols.data.instances import OTHER_FORMATS, Instances
+from protocols.data.images import SUFFIXES
 from protocols.data.layout import by_stem, image_files, listed_pairs, locate, paired, plain_name, read_names
-from protocols.images import SUFFIXES
-from protocols.splits import Pairs, unpaired
+from protocols.data.splits import Pairs, unpaired
 from registry import UserError
 
 Item = TypeVar("Item")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from protocols.images import check_pixels
+from protocols.data.images import check_pixels
 from registry import UserError
 from registry.extras import require
 

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from protocols.benchmarks import deepglobe, isaid
-from protocols.data.journal import Piece
+from protocols.data.images import read_image, write_image
 from protocols.data.label_map import LabelMap
 from protocols.data.layout import by_stem, image_files, locate, paired, roots
-from protocols.images import read_image, write_image
-from protocols.masks import count_values, decode
-from protocols.splits import count_classes, size_misfit
+from protocols.data.masks import count_values, decode
+from protocols.data.preparation import Piece
+from protocols.data.splits import count_classes, size_misfit
 from registry import IGNORE, UserError
 
 SKIP_FLAG = "--skip-unpaired"

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, PngImagePlugin
 
+from protocols.data.images import MAX_SCENE_PIXELS, write_image
 from protocols.data.layout import image_files
 from protocols.data.tiffs import open_tiff
-from protocols.images import MAX_SCENE_PIXELS, write_image
 from protocols.inference.rasters import Raster
 from registry import IGNORE, UserError
 from registry.labels import RED, overlay

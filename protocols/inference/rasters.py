@@ -11,8 +11,8 @@ import cv2
 import numpy as np
 from pydantic import PositiveInt
 
+from protocols.data.images import read_image
 from protocols.data.tiffs import naming_errors, needs_rasterio, open_tiff
-from protocols.images import read_image
 from registry import UserError
 from registry.extras import require
 from registry.records import Record

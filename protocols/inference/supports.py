@@ -8,13 +8,13 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from protocols.data.images import check_same_orientation
 from protocols.data.label_map import LabelMap
 from protocols.data.mask_meaning import ROLES, VOID, completed, guesses
 from protocols.data.mask_stats import MaskStats
-from protocols.images import check_same_orientation
-from protocols.masks import Mask, decode, parse_value, spell_value, to_values
+from protocols.data.masks import Mask, decode, parse_value, spell_value, to_values
+from protocols.data.splits import size_misfit
 from protocols.runtime.console import say
-from protocols.splits import size_misfit
 from registry import IGNORE, UserError
 
 Source = str | os.PathLike[str] | np.ndarray
@@ -121,7 +121,7 @@ def _filled(boxes: Sequence[Sequence[float]], shape: tuple[int, int], name: str)
 
 
 def _widened(strokes: np.ndarray) -> np.ndarray:
-    from protocols.data.weak import STROKE
+    from protocols.data.weak_labels import STROKE
 
     width = 2 * int(cv2.distanceTransform(strokes, cv2.DIST_C, 3).max()) - 1
     return cv2.dilate(strokes, np.ones((max(1, STROKE + 1 - width),) * 2, np.uint8))

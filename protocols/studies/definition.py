@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from protocols.documents import read_record
+from protocols.data.yaml_files import read_record
 from protocols.studies import FILES
 from registry import UserError
 from registry.errors import unknown

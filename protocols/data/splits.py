@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from protocols.data.images import check_same_orientation, read_image
 from protocols.data.label_map import LabelMap
-from protocols.images import check_same_orientation, read_image
-from protocols.masks import Colours, count_values, decode, read_binary, spell_value
+from protocols.data.masks import Colours, count_values, decode, read_binary, spell_value
 from protocols.runtime.console import in_threads, say_once
 from registry import IGNORE, UserError
 from registry.storage import Memo, bulk_loading, digest, stamp
@@ -89,7 +89,7 @@ class Split:
         """
         labels = self.labels_of(name, [class_id])
         if kind != "dense":
-            from protocols.data.weak import weaken
+            from protocols.data.weak_labels import weaken
 
             return weaken(labels == class_id, kind, int(digest([name, class_id]), 16))
         return np.where(labels == IGNORE, np.uint8(IGNORE), labels == class_id)

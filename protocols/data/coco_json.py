@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
+from protocols.data.images import MAX_PIXELS
 from protocols.data.layout import image_files, plain_name
-from protocols.images import MAX_PIXELS
-from protocols.splits import Pairs, Split, unpaired
+from protocols.data.splits import Pairs, Split, unpaired
 from registry import IGNORE, UserError
 from registry.errors import cause_of
 from registry.storage import Memo, digest, stamp

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from protocols.data.images import deep_samples, opened
 from protocols.data.tiffs import needs_rasterio, read_label_bands
-from protocols.images import deep_samples, opened
 from registry import UserError
 
 Colour = tuple[int, int, int]

@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 
 from protocols.benchmarks import coco, fss1000, pascal, xray
-from protocols.data.journal import Piece
 from protocols.data.layout import image_files, locate, roots
+from protocols.data.preparation import Piece
 from registry import UserError
 from registry.errors import cause_of
 from registry.storage import atomic
