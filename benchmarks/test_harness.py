@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 
-from protocols.benchmarks import coco, isaid, scenes
+from protocols.benchmarks import coco, isaid, synthetic_scenes
 from protocols.data.weak_labels import weaken
 from protocols.prepare import prepare
 from protocols.protocol import Protocol
@@ -64,7 +64,8 @@ def test_preparing(side, timed, tmp_path):
     palette = np.array(list(isaid.COLOURS), np.uint8)
     for number in range(4):
         pixels, labels = (
-            np.tile(each, (side // 125, side // 125, 1)[: each.ndim]) for each in scenes.scene(number, stream=0)
+            np.tile(each, (side // 125, side // 125, 1)[: each.ndim])
+            for each in synthetic_scenes.scene(number, stream=0)
         )
         layouts.save(tmp_path / f"raw/val/P{number}.png", pixels[:side, :side])
         layouts.save(tmp_path / f"raw/val/P{number}{isaid.MASK_SUFFIX}.png", palette[labels[:side, :side] % 255])
@@ -77,7 +78,7 @@ def test_preparing(side, timed, tmp_path):
 
 @pytest.mark.parametrize("side", [256, 2048])
 def test_scribbles(side, timed):
-    masks = [resize_labels(scenes.scene(number, stream=0)[1], side, side) > 0 for number in range(20)]
+    masks = [resize_labels(synthetic_scenes.scene(number, stream=0)[1], side, side) > 0 for number in range(20)]
     timed("a scribble", f"{side}²", lambda: len([weaken(mask, "scribble", 0) for mask in masks]))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from protocols import building
-from protocols.benchmarks import scenes
+from protocols.benchmarks import synthetic_scenes
 from protocols.counting import OTHER, PeakMemory, macs_by_component
 from protocols.jobs import Model
 from protocols.options import REPEATS, Options
@@ -92,7 +92,7 @@ def _path(model: Model, benchmark: str, options: Options) -> Path:
 
 
 def _scene(number: int, size: int) -> tuple[np.ndarray, np.ndarray]:
-    pixels, labels = scenes.scene(number, stream=0)
+    pixels, labels = synthetic_scenes.scene(number, stream=0)
     return cv2.resize(pixels, (size, size)), resize_labels((labels > 0).astype(np.uint8), size, size)
 
 

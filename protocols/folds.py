@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from protocols.data.scene_split import linked
+from protocols.benchmarks.custom.scene_split import linked
 from protocols.runtime.console import say_once
 from protocols.sampling import Sampler
 from registry import UserError

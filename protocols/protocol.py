@@ -146,7 +146,7 @@ def _parse(name: str, data: Path) -> tuple[Benchmark, int, str]:
     if shots and int(shots) > MAX_SHOTS:
         raise UserError(f"'{name}' has more than {MAX_SHOTS} shots, which is the limit. Use fewer.")
     if subject.lower().endswith(FILE_SUFFIXES):
-        from protocols.data.own import OwnBenchmark
+        from protocols.benchmarks.custom.benchmark import OwnBenchmark
 
         own = OwnBenchmark(Path(subject).expanduser(), data)
         return own, int(shots or own.described.shots), supports or own.described.supports

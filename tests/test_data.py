@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from protocols.benchmarks import scenes
+from protocols.benchmarks import synthetic_scenes
 from protocols.benchmarks.isaid import COLOURS, TABLE, ISaid
 from protocols.data import images, splits
 from protocols.data.images import read_image
@@ -148,7 +148,7 @@ def test_only_the_known_counts_are_official(tiles):
 
 
 def test_demo_scenes_repeat_and_differ_between_splits():
-    first, again, other = (scenes.scene(4, stream=stream) for stream in (0, 0, 1))
+    first, again, other = (synthetic_scenes.scene(4, stream=stream) for stream in (0, 0, 1))
     assert all(np.array_equal(*pair) for pair in zip(first, again, strict=True))
     assert not np.array_equal(first[0], other[0])
     assert 5 in first[1]

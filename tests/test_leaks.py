@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from protocols import checkpoints
+from protocols.benchmarks.custom.scene_split import scenes_of
 from protocols.checkpoints import Training
-from protocols.data.scene_split import scenes_of
 from protocols.protocol import Protocol
 from registry import UserError
 from tests.layouts import lines, photo, save, square

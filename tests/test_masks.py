@@ -10,8 +10,8 @@ import rasterio
 import yaml
 from PIL import Image
 
+from protocols.benchmarks.custom.mask_meaning import decide
 from protocols.check import main as check_main
-from protocols.data.mask_meaning import decide
 from protocols.data.masks import decode
 from protocols.inference.supports import Support, support_masks
 from protocols.protocol import Protocol

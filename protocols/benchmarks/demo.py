@@ -7,7 +7,7 @@ from typing import Literal
 from filelock import FileLock
 
 from protocols.benchmark import Benchmark, Rules
-from protocols.benchmarks import scenes
+from protocols.benchmarks import synthetic_scenes
 from protocols.data.images import write_image
 from protocols.data.splits import Index, Split
 from protocols.runtime.console import progress
@@ -22,16 +22,16 @@ class Demo(Benchmark):
     """Generated aerial-looking scenes, 15 classes in three folds. Its scores say nothing about real imagery."""
 
     title = "Demo"
-    classes = {label: kind.name for label, kind in enumerate(scenes.KINDS, 1)}  # noqa: RUF012
+    classes = {label: kind.name for label, kind in enumerate(synthetic_scenes.KINDS, 1)}  # noqa: RUF012
     folds = ((1, 2, 3, 4, 5), (6, 7, 8, 9, 10), (11, 12, 13, 14, 15))
     rules = Rules(min_area=512, novel_images="remove")  # the same share of a tile as iSAID's 2,048
     episodes = 200
-    size = scenes.SIDE
+    size = synthetic_scenes.SIDE
     recipe = "quick"
     quick_share = 0.1
 
     def split(self, data: Path, part: Literal["train", "test"]) -> Split:
-        folder = cache_folder() / "demo" / digest(Path(scenes.__file__).read_bytes()) / part
+        folder = cache_folder() / "demo" / digest(Path(synthetic_scenes.__file__).read_bytes()) / part
         files = {
             (name := f"{part}{number:04}"): (folder / f"{name}.png", folder / f"{name}_mask.png")
             for number in range(SCENES[part])
@@ -42,7 +42,9 @@ class Demo(Benchmark):
             if missing:
                 with progress(f"Generating the demo's {part} scenes", len(missing), "scene") as bar:
                     for number, pair in missing:
-                        for file, array in zip(pair, scenes.scene(number, stream=int(part == "test")), strict=True):
+                        for file, array in zip(
+                            pair, synthetic_scenes.scene(number, stream=int(part == "test")), strict=True
+                        ):
                             write_image(file, array)
                         bar.update()
         return Split("demo", folder, files, self.classes, {(0, 0, 0): 0})

@@ -8,10 +8,10 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from protocols.benchmarks.custom.mask_meaning import ROLES, VOID, completed, guesses
+from protocols.benchmarks.custom.mask_stats import MaskStats
 from protocols.data.images import check_same_orientation
 from protocols.data.label_map import LabelMap
-from protocols.data.mask_meaning import ROLES, VOID, completed, guesses
-from protocols.data.mask_stats import MaskStats
 from protocols.data.masks import Mask, decode, parse_value, spell_value, to_values
 from protocols.data.splits import size_misfit
 from protocols.runtime.console import say

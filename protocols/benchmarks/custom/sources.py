@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
 
+from protocols.benchmarks.custom.description import Files
 from protocols.data.coco_json import OTHER_FORMATS, Instances
-from protocols.data.description import Files
 from protocols.data.images import SUFFIXES
 from protocols.data.layout import by_stem, image_files, listed_pairs, locate, paired, plain_name, read_names
 from protocols.data.splits import Pairs, unpaired

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from protocols.benchmark import Part
+from protocols.benchmarks.custom.mask_meaning import VOID, Meaning, declared_meaning
 from protocols.data.layout import locate, plain_name
-from protocols.data.mask_meaning import VOID, Meaning, declared_meaning
 from protocols.data.splits import Pairs, unpaired
 from registry import IGNORE, UserError
 from registry.extras import mmseg_config, require

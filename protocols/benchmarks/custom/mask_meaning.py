@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from protocols.benchmark import number_classes
+from protocols.benchmarks.custom.mask_stats import MaskStats
 from protocols.data.label_map import LabelMap
-from protocols.data.mask_stats import MaskStats
 from protocols.data.masks import parse_value, spell_value
 from protocols.runtime.console import say_once
 from registry import IGNORE, UserError

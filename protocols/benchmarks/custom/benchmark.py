@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from protocols.benchmark import Benchmark, Folds, Part, Rules, divide, number_classes
-from protocols.data import mask_meaning
+from protocols.benchmarks.custom import mask_meaning
+from protocols.benchmarks.custom.description import Description, Files
+from protocols.benchmarks.custom.mmseg import MmsegData
+from protocols.benchmarks.custom.scene_split import held_out, scenes_of
+from protocols.benchmarks.custom.sources import Sources
 from protocols.data.coco_json import InstanceSplit
-from protocols.data.description import Description, Files
 from protocols.data.label_map import LabelMap
 from protocols.data.layout import plain_name
-from protocols.data.mmseg import MmsegData
-from protocols.data.scene_split import held_out, scenes_of
-from protocols.data.sources import Sources
 from protocols.data.splits import Index, Pairs, Split
 from protocols.runtime.console import say_once
 from registry import BENCHMARKS, UserError

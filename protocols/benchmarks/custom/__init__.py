@@ -1,0 +1,1 @@
+"""A user's benchmark, from a YAML file or an mmsegmentation config."""
