@@ -8,8 +8,8 @@ import pytest
 
 from protocols.benchmarks import coco, isaid, synthetic_scenes
 from protocols.data.weak_labels import weaken
+from protocols.episodes.protocol import Protocol
 from protocols.prepare import prepare
-from protocols.protocol import Protocol
 from registry.labels import resize_labels
 from registry.metrics import Counts
 from reports.tables import write_tables

@@ -16,8 +16,8 @@ from reports.formats.terminal import aligned
 
 if TYPE_CHECKING:
     from protocols.data.splits import Index, Split
-    from protocols.folds import Fold
-    from protocols.protocol import Protocol
+    from protocols.episodes.fold import Fold
+    from protocols.episodes.protocol import Protocol
 
 OPTIONS = ("data", "folds", "settings")
 FORMAT = 1

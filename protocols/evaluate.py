@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from protocols.folds import Fold
+from protocols.episodes.fold import Fold
 from protocols.ordering import for_reuse
 from protocols.predictions import Predicted, margins, not_finite, predictions
 from protocols.runtime import distributed

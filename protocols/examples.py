@@ -5,7 +5,7 @@ import numpy as np
 from torch import Tensor
 
 from protocols import building
-from protocols.folds import Fold
+from protocols.episodes.fold import Fold
 from protocols.jobs import Job
 from protocols.predictions import margins, predictions
 from protocols.runtime.device import Hardware

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from protocols.benchmark import Rules
-from protocols.folds import Fold
+from protocols.episodes.fold import Fold
+from protocols.episodes.protocol import Protocol
 from protocols.jobs import Job
 from protocols.leaks import unseen_part
 from protocols.options import Options
 from protocols.plans import Plan, make_plan
-from protocols.protocol import Protocol
 from protocols.runtime import distributed
 from protocols.runtime.console import say
 from protocols.supplied import check_checkpoint, find_checkpoint

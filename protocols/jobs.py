@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from protocols.checkpoints import Training
-from protocols.folds import Fold
+from protocols.episodes.fold import Fold
 from protocols.options import Options
 from protocols.plans import Plan, identifying
 from protocols.recording import result_path

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from protocols.checkpoints import Training
-from protocols.folds import Fold
+from protocols.episodes.fold import Fold
 from protocols.options import Options
 from protocols.runtime.console import say
 from registry import UserError

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from protocols.augment import Augmentation, Pair
 from protocols.cache import FeatureCache
-from protocols.folds import Fold
+from protocols.episodes.fold import Fold
+from protocols.episodes.sampler import Cycle, draw_seed
 from protocols.loading import Cast, Loaded, Loader, Use
 from protocols.runtime.device import Hardware
-from protocols.sampling import Cycle, draw_seed
 from protocols.spill import SpillingCache
 from protocols.steps import Steps, to_device, to_images
 from registry import IGNORE, UserError

@@ -10,7 +10,7 @@ import numpy as np
 
 from protocols.augment import Augmentation
 from protocols.data.splits import Split
-from protocols.sampling import Sampler, draw_seed
+from protocols.episodes.sampler import Sampler, draw_seed
 from registry.episodes import Episode
 from registry.method import Method, Unlabelled
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from protocols.data.images import write_image
 from protocols.data.masks import count_values, decode, spell_value
-from protocols.folds import Fold
+from protocols.episodes.fold import Fold
 from protocols.jobs import SCORING_REVISION
 from protocols.recording import provenance, result_path, save_result
 from protocols.runtime.console import in_threads

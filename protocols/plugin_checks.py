@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from protocols.folds import Fold
+from protocols.episodes.fold import Fold
 from protocols.predictions import predictions
 from protocols.prompted import Prompted
 from protocols.runtime.device import Hardware

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from protocols.cache import FeatureCache
-from protocols.folds import Fold
+from protocols.episodes.fold import Fold
 from protocols.loading import Loaded, Loader, Use, chunks, prefetch, threads
 from protocols.ordering import schedule_of
 from protocols.runtime.device import Hardware

@@ -9,7 +9,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from protocols.folds import Fold
+from protocols.episodes.fold import Fold
 from registry import UserError
 from registry.episodes import EpisodeList
 from registry.invocations import Invocation, SourceFile

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from protocols.checkpoints import Training
-from protocols.folds import Fold
+from protocols.episodes.fold import Fold
 from protocols.options import Options
 from protocols.plans import Plan, StagePlan, identifying
 from registry import UserError

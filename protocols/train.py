@@ -20,11 +20,11 @@ import torch
 from torch import Tensor
 
 from protocols import checkpoints
+from protocols.episodes.sampler import draw_seed
 from protocols.lessons import Lessons
 from protocols.loading import chunks, prefetch, threads
 from protocols.runtime import distributed
 from protocols.runtime.console import progress
-from protocols.sampling import draw_seed
 from protocols.slots import Slot
 from registry import UserError
 from registry.storage import discard_partial, write_text

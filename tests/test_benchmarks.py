@@ -13,7 +13,7 @@ from protocols.benchmarks import fss1000
 from protocols.check import check
 from protocols.data.coco_json import Instances
 from protocols.data.masks import read_binary
-from protocols.protocol import Protocol
+from protocols.episodes.protocol import Protocol
 from registry import UserError
 from tests import layouts
 from tests.layouts import SQUARE, lines, save, square

@@ -6,11 +6,11 @@ from methods.bases.protoformer import ProtoFormerBase
 from protocols import building
 from protocols.benchmark import Rules
 from protocols.cache import FeatureCache
+from protocols.episodes.sampler import Sampler
 from protocols.evaluate import evaluate
 from protocols.lessons import lessons_for
 from protocols.ordering import for_reuse
 from protocols.runtime.device import Hardware
-from protocols.sampling import Sampler
 from protocols.spill import SpillingCache
 from tests.tools import build
 

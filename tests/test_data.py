@@ -12,7 +12,7 @@ from protocols.data.images import read_image
 from protocols.data.label_map import LabelMap
 from protocols.data.masks import decode
 from protocols.data.splits import Index
-from protocols.protocol import Protocol
+from protocols.episodes.protocol import Protocol
 from registry import UserError
 from registry.metrics import Counts, score
 from tests.tools import REAL, needs_real_data

@@ -8,7 +8,7 @@ from PIL import Image
 from protocols import checkpoints
 from protocols.benchmarks.custom.scene_split import scenes_of
 from protocols.checkpoints import Training
-from protocols.protocol import Protocol
+from protocols.episodes.protocol import Protocol
 from registry import UserError
 from tests.layouts import lines, photo, save, square
 from tests.tools import read_csv

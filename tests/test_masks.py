@@ -13,8 +13,8 @@ from PIL import Image
 from protocols.benchmarks.custom.mask_meaning import decide
 from protocols.check import main as check_main
 from protocols.data.masks import decode
+from protocols.episodes.protocol import Protocol
 from protocols.inference.supports import Support, support_masks
-from protocols.protocol import Protocol
 from registry import IGNORE, UserError
 from tests.layouts import lines, photo, save
 from tests.tools import REAL, needs_real_data, write_tiff

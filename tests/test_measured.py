@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
+from protocols.episodes.protocol import Protocol
 from protocols.prepare import prepare
-from protocols.protocol import Protocol
 from registry.metrics import score
 from registry.results import Result
 from reports.tables import write_tables

@@ -9,8 +9,8 @@ import torch
 from protocols import building
 from protocols.benchmarks.isaid import CLASSES
 from protocols.data.masks import read_binary
+from protocols.episodes.protocol import Protocol
 from protocols.outside import mask_names
-from protocols.protocol import Protocol
 from tests.layouts import lines
 
 with_mmseg = pytest.mark.skipif(not find_spec("mmseg"), reason="needs the mmseg extra")

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from protocols.protocol import Protocol
+from protocols.episodes.protocol import Protocol
 from registry import UserError
 from tests import layouts
 from tests.layouts import SQUARE, lines, photo, save, square

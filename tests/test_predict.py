@@ -277,7 +277,7 @@ def test_a_damaged_query_is_named_and_the_others_are_done(colours, support, tmp_
 
 @pytest.mark.parametrize("name", OURS)
 def test_any_method_predicts_what_the_benchmark_counts(name, bench, monkeypatch):
-    monkeypatch.setattr("protocols.sampling.draw_seed", lambda *_: 0)  # the seed that predict gives FPTrans
+    monkeypatch.setattr("protocols.episodes.sampler.draw_seed", lambda *_: 0)  # the seed that predict gives FPTrans
     (result,), job = bench.run(name, episodes=1), bench.job(name, episodes=1)
     (episode,), split = job.lists[0].episodes, job.fold.protocol.test.split
     trained = list(bench.out.glob(f"checkpoints/{name}/*/*/weights.safetensors"))

@@ -10,8 +10,8 @@ import pytest
 
 from protocols.data import downloads, tiling
 from protocols.data.images import read_image
+from protocols.episodes.protocol import Protocol
 from protocols.prepare import main, prepare
-from protocols.protocol import Protocol
 from registry import UserError
 from tests import layouts
 from tests.tools import REAL, needs_real_data

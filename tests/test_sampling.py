@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 
 from protocols.benchmark import Rules
-from protocols.protocol import Protocol
-from protocols.sampling import Sampler, shuffled
+from protocols.episodes.protocol import Protocol
+from protocols.episodes.sampler import Sampler, shuffled
 from registry.episodes import Episode
 
 AREAS = {f"a{n}": {1: 3000} for n in range(8)} | {f"b{n}": {2: 2048, 1: 5} for n in range(7)} | {"tiny": {1: 2047}}

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field, PositiveInt
 
+from protocols.episodes.protocol import MAX_SHOTS, Terms
 from protocols.experiment import check_known, method_names
 from protocols.inference.rasters import Raster, Reading, Window, opened
 from protocols.inference.supports import Source, Support, support_masks
@@ -16,7 +17,6 @@ from protocols.inference.tiles import best_crops, blended, natural_tile, squared
 from protocols.jobs import Model
 from protocols.options import Options
 from protocols.plans import make_plan
-from protocols.protocol import MAX_SHOTS, Terms
 from protocols.runtime.console import progress, say
 from protocols.supplied import check_checkpoint, find_checkpoint
 from registry import IGNORE, UserError

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from protocols.benchmark import Rules
 from protocols.data.images import SUFFIXES
 from protocols.data.splits import Index
-from protocols.sampling import draw_seed
+from protocols.episodes.sampler import draw_seed
 from registry import UserError
 
 WINDOW = re.compile(r"(.+)_(\d+)_(\d+)_(\d+)_(\d+)")

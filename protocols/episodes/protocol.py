@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from protocols.benchmark import Benchmark, Rules
 from protocols.data.splits import Index
-from protocols.folds import Fold
+from protocols.episodes.fold import Fold
 from registry import BENCHMARKS, UserError
 from registry.errors import nearest
 

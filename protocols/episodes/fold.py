@@ -5,14 +5,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from protocols.benchmarks.custom.scene_split import linked
+from protocols.episodes.sampler import Sampler
 from protocols.runtime.console import say_once
-from protocols.sampling import Sampler
 from registry import UserError
 from registry.episodes import EpisodeList
 from registry.results import ProtocolFacts
 
 if TYPE_CHECKING:
-    from protocols.protocol import Protocol
+    from protocols.episodes.protocol import Protocol
 
 ClassPairs = tuple[tuple[str, str], ...]
 """The (data set, class) names by which checkpoints remember what they have seen."""

@@ -1,0 +1,1 @@
+"""Protocols, their folds, and the sampling of episodes. Nothing here imports torch."""
