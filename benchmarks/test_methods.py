@@ -9,8 +9,8 @@ from protocols import building
 from protocols.evaluate import evaluate
 from protocols.experiment import jobs_for
 from protocols.lessons import lessons_for
-from protocols.loading import prefetch, threads
 from protocols.options import Options
+from protocols.pipeline.loader import prefetch, threads
 from protocols.runtime.device import Hardware
 from protocols.train import Trainer
 

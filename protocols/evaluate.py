@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from protocols.episodes.fold import Fold
-from protocols.ordering import for_reuse
+from protocols.pipeline.encoder import to_device
+from protocols.pipeline.ordering import for_reuse
 from protocols.predictions import Predicted, margins, not_finite, predictions
 from protocols.runtime import distributed
 from protocols.runtime.device import Hardware
-from protocols.steps import to_device
 from registry.episodes import Episode
 from registry.frame import Frame
 from registry.labels import resize_labels

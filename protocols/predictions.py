@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from protocols.cache import FeatureCache
 from protocols.episodes.fold import Fold
-from protocols.loading import Loaded, Loader, Use, chunks, prefetch, threads
-from protocols.ordering import schedule_of
+from protocols.pipeline.cache import FeatureCache
+from protocols.pipeline.encoder import Steps
+from protocols.pipeline.loader import Loaded, Loader, Use, chunks, prefetch, threads
+from protocols.pipeline.ordering import schedule_of
 from protocols.runtime.device import Hardware
-from protocols.steps import Steps
 from registry import UserError
 from registry.episodes import Episode
 from registry.frame import Frame

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from protocols.cache import FeatureCache
-from protocols.loading import Cast, Loaded, Use
+from protocols.pipeline.cache import FeatureCache
+from protocols.pipeline.encoder import Steps
+from protocols.pipeline.loader import Cast, Loaded, Use
 from protocols.predictions import segmented
 from protocols.runtime.device import Hardware
-from protocols.steps import Steps
 from registry.episodes import Episode
 from registry.method import Episodes, Method
 

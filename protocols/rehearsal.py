@@ -10,7 +10,7 @@ from torch import nn
 from protocols import building
 from protocols.jobs import Job
 from protocols.lessons import Lessons, lessons_for
-from protocols.loading import prefetch, threads
+from protocols.pipeline.loader import prefetch, threads
 from protocols.plugin_checks import check_independent
 from protocols.runtime import distributed
 from protocols.runtime.console import duration, say

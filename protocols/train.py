@@ -22,7 +22,7 @@ from torch import Tensor
 from protocols import checkpoints
 from protocols.episodes.sampler import draw_seed
 from protocols.lessons import Lessons
-from protocols.loading import chunks, prefetch, threads
+from protocols.pipeline.loader import chunks, prefetch, threads
 from protocols.runtime import distributed
 from protocols.runtime.console import progress
 from protocols.slots import Slot

@@ -29,7 +29,7 @@ class Stage(Record):
         schedule: `poly` is (1 − t/T)^0.9.
         warmup: The share of the steps over which the rate rises linearly.
         clip: The largest gradient norm.
-        augment: The name of an augmentation in `protocols.augment`.
+        augment: The name of an augmentation in `protocols.pipeline.transforms`.
         scale: The range of its random rescaling.
         unlabelled: The most unlabelled images in a training episode, where that is fewer than in a test episode.
         unlabelled_gradient: Whether gradients pass through unlabelled images.

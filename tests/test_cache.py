@@ -5,13 +5,13 @@ import torch
 from methods.bases.protoformer import ProtoFormerBase
 from protocols import building
 from protocols.benchmark import Rules
-from protocols.cache import FeatureCache
 from protocols.episodes.sampler import Sampler
 from protocols.evaluate import evaluate
 from protocols.lessons import lessons_for
-from protocols.ordering import for_reuse
+from protocols.pipeline.cache import FeatureCache
+from protocols.pipeline.disk_spill import SpillingCache
+from protocols.pipeline.ordering import for_reuse
 from protocols.runtime.device import Hardware
-from protocols.spill import SpillingCache
 from tests.tools import build
 
 ROW = {"x": torch.zeros(100, dtype=torch.uint8)}

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from protocols.augment import MEAN_COLOUR, Augmentation
+from protocols.pipeline.transforms import MEAN_COLOUR, Augmentation
 from registry.frame import Frame
 
 

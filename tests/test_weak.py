@@ -2,8 +2,8 @@ import cv2
 import numpy as np
 import pytest
 
-from protocols import loading
 from protocols.data.weak_labels import _longest_paths, bezier, boxes, scribble
+from protocols.pipeline import loader
 from tests.tools import read_csv
 
 
@@ -56,14 +56,14 @@ def test_any_mask_gets_a_repeatable_scribble_that_touches_it(seed):
 
 
 def test_weak_protocols_keep_the_model_the_episodes_and_the_queries_labels(bench, monkeypatch):
-    masks, load = {}, loading.Loader.load
+    masks, load = {}, loader.Loader.load
 
     def watched(loader, use):
         loaded = load(loader, use)
         masks.setdefault((loader.training, loader.supports), []).append((loaded.mask == 255).any())
         return loaded
 
-    monkeypatch.setattr(loading.Loader, "load", watched)
+    monkeypatch.setattr(loader.Loader, "load", watched)
     results = bench.run("baseline", protocol=["isaid-1shot-scribble", "isaid-1shot-bbox", "isaid-1shot"])
     assert len(bench.checkpoints()) == len(list(bench.out.glob("episodes/*"))) == 1
     assert {key: any(void) for key, void in masks.items()} == {

@@ -12,10 +12,10 @@ from safetensors.torch import save_file
 
 from methods.layers.matching import resize
 from protocols import building
-from protocols.cache import FeatureCache
-from protocols.loading import Cast, Loaded, Use
+from protocols.pipeline.cache import FeatureCache
+from protocols.pipeline.encoder import Steps
+from protocols.pipeline.loader import Cast, Loaded, Use
 from protocols.runtime.device import Hardware
-from protocols.steps import Steps
 from registry import UserError
 from registry.episodes import Episode
 from tests.parity import standins

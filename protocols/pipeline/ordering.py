@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
-from protocols.loading import Cast
+from protocols.pipeline.loader import Cast
 from registry.episodes import Episode
 
 

@@ -10,7 +10,7 @@ from typing import IO
 
 import torch
 
-from protocols.cache import FeatureCache
+from protocols.pipeline.cache import FeatureCache
 from registry.method import Features
 from registry.storage import cache_folder
 

@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from protocols.augment import Augmentation
 from protocols.data.splits import Split
 from protocols.episodes.sampler import Sampler, draw_seed
+from protocols.pipeline.transforms import Augmentation
 from registry.episodes import Episode
 from registry.method import Method, Unlabelled
 

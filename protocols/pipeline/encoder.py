@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from protocols.cache import FeatureCache
-from protocols.loading import Cast, Loaded, Use, chunks
+from protocols.pipeline.cache import FeatureCache
+from protocols.pipeline.loader import Cast, Loaded, Use, chunks
 from registry.method import Episodes, Features, Method, sent
 
 

@@ -1,0 +1,1 @@
+"""Loads, augments, encodes and caches the images of episodes, for training and evaluation alike."""
