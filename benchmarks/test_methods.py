@@ -8,11 +8,11 @@ import pytest
 from protocols import building
 from protocols.evaluate import evaluate
 from protocols.experiment import jobs_for
-from protocols.lessons import lessons_for
 from protocols.options import Options
 from protocols.pipeline.loader import prefetch, threads
 from protocols.runtime.device import Hardware
-from protocols.train import Trainer
+from protocols.training.datasets import lessons_for
+from protocols.training.trainer import Trainer
 
 METHODS = ("agmtr", "fptrans", "pfenet", "bam", "apm")
 PLAIN_EPISODES = 16

@@ -7,7 +7,6 @@ from protocols import building
 from protocols.evaluate import evaluate
 from protocols.examples import save_examples
 from protocols.jobs import Job
-from protocols.lessons import lessons_for
 from protocols.options import Options
 from protocols.rehearsal import rehearse
 from protocols.runtime import distributed
@@ -16,7 +15,8 @@ from protocols.runtime.device import Hardware
 from protocols.runtime.locks import Busy, exclusive
 from protocols.scoring import score_job
 from protocols.slots import Slot
-from protocols.train import Trainer
+from protocols.training.datasets import lessons_for
+from protocols.training.trainer import Trainer
 from registry.method import Method
 from registry.metrics import score
 

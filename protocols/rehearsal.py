@@ -9,13 +9,13 @@ from torch import nn
 
 from protocols import building
 from protocols.jobs import Job
-from protocols.lessons import Lessons, lessons_for
 from protocols.pipeline.loader import prefetch, threads
 from protocols.plugin_checks import check_independent
 from protocols.runtime import distributed
 from protocols.runtime.console import duration, say
 from protocols.runtime.device import Hardware
-from protocols.train import Position, Trainer
+from protocols.training.datasets import Lessons, lessons_for
+from protocols.training.trainer import Position, Trainer
 from registry import METHODS
 from registry.fingerprint import is_built_in
 from registry.storage import digest

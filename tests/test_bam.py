@@ -5,8 +5,8 @@ import torch
 
 from protocols import building
 from protocols.checkpoints import read_tensors
-from protocols.lessons import lessons_for
 from protocols.runtime.device import Hardware
+from protocols.training.datasets import lessons_for
 from tests.tools import build, episodes_of, random_batch
 
 

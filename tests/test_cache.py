@@ -7,11 +7,11 @@ from protocols import building
 from protocols.benchmark import Rules
 from protocols.episodes.sampler import Sampler
 from protocols.evaluate import evaluate
-from protocols.lessons import lessons_for
 from protocols.pipeline.cache import FeatureCache
 from protocols.pipeline.disk_spill import SpillingCache
 from protocols.pipeline.ordering import for_reuse
 from protocols.runtime.device import Hardware
+from protocols.training.datasets import lessons_for
 from tests.tools import build
 
 ROW = {"x": torch.zeros(100, dtype=torch.uint8)}

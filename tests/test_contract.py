@@ -5,9 +5,9 @@ import torch
 
 from protocols import building, checkpoints
 from protocols.evaluate import evaluate
-from protocols.lessons import lessons_for
 from protocols.runtime.device import Hardware
-from protocols.train import Trainer
+from protocols.training.datasets import lessons_for
+from protocols.training.trainer import Trainer
 from registry import METHODS, UserError
 from registry.method import Target
 from registry.metrics import score
@@ -100,7 +100,7 @@ def test_four_steps_equal_two_a_crash_and_two_more(name, recipe, bench, monkeypa
         return learn(trainer, *arguments)
 
     monkeypatch.setattr("protocols.execute.rehearse", lambda *_: None)  # its steps would be counted
-    monkeypatch.setattr("protocols.train.SNAPSHOT_SECONDS", 0)
+    monkeypatch.setattr("protocols.training.trainer.SNAPSHOT_SECONDS", 0)
     monkeypatch.setattr(Trainer, "learn", crashing)
     for _ in whole:
         with pytest.raises(SystemExit):

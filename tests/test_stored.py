@@ -8,7 +8,7 @@ import pytest
 from protocols import checkpoints
 from protocols.checkpoints import Training
 from protocols.scoring import Progress
-from protocols.train import Position
+from protocols.training.trainer import Position
 from registry.episodes import EpisodeList
 from registry.examples import Examples
 from registry.metrics import score

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from protocols import building, execute
-from protocols.lessons import lessons_for
 from protocols.runtime.device import Hardware
-from protocols.train import Trainer
+from protocols.training.datasets import lessons_for
+from protocols.training.trainer import Trainer
 from registry import UserError
 from registry.recipes import Stage
 from tests.tools import ROOT, python, without_dropout
@@ -78,7 +78,7 @@ def test_a_stopped_process_resumes_to_the_same_weights(stop, bench):
     argv = bench.argv("baseline", "train.steps=60", "--device", "cpu")
     every = 0 if stop == signal.SIGKILL else 1e9
     script = f"""
-import sys, time, protocols.run, protocols.train as train
+import sys, time, protocols.run, protocols.training.trainer as train
 train.SNAPSHOT_SECONDS, run = {every}, train.Trainer.run
 def slowly(trainer, *arguments):
     learn = trainer.learn

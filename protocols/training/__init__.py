@@ -1,0 +1,1 @@
+"""Trains one stage of a recipe."""
