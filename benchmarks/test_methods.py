@@ -6,7 +6,7 @@ from itertools import islice
 import pytest
 
 from protocols import building
-from protocols.evaluate import evaluate
+from protocols.evaluation.evaluator import evaluate
 from protocols.experiment import jobs_for
 from protocols.options import Options
 from protocols.pipeline.loader import prefetch, threads

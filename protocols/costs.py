@@ -11,11 +11,11 @@ from torch import nn
 from protocols import building
 from protocols.benchmarks import synthetic_scenes
 from protocols.counting import OTHER, PeakMemory, macs_by_component
+from protocols.evaluation.fixed_support import Prompted
+from protocols.evaluation.predictions import margins
+from protocols.evaluation.results import now, versions
 from protocols.jobs import Model
 from protocols.options import REPEATS, Options
-from protocols.predictions import margins
-from protocols.prompted import Prompted
-from protocols.recording import now, versions
 from protocols.runtime.console import progress
 from protocols.runtime.device import Hardware
 from registry.labels import resize_labels

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from protocols import building
 from protocols.episodes.fold import Fold
+from protocols.evaluation.predictions import margins, predictions
 from protocols.jobs import Job
-from protocols.predictions import margins, predictions
 from protocols.runtime.device import Hardware
 from registry.episodes import Episode
 from registry.examples import Example, Examples, examples_path, extreme_places, pack, shared_places

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from protocols import building
-from protocols.evaluate import evaluate
+from protocols.evaluation.evaluator import evaluate
 from protocols.examples import save_examples
 from protocols.jobs import Job
 from protocols.options import Options

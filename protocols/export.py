@@ -25,8 +25,8 @@ def export(protocol: str | Path, to: str | Path, **options: Any) -> Path:
         to: A new folder, or that of an earlier export.
         **options: `data`, `folds`, `seeds`, `episodes` and `settings`, as `run` takes them.
     """
+    from protocols.evaluation.external import exported
     from protocols.experiment import episode_lists
-    from protocols.outside import exported
 
     lists, file = episode_lists(protocol, Options.among(EPISODE_OPTIONS, options)), Path(to) / "episodes.json"
     if file.exists() and not file.read_bytes().startswith(b'{\n "fssbench_export"'):

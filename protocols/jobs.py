@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 
 from protocols.checkpoints import Training
 from protocols.episodes.fold import Fold
+from protocols.evaluation.results import result_path
 from protocols.options import Options
 from protocols.plans import Plan, identifying
-from protocols.recording import result_path
 from protocols.slots import Slot, slots_of
 from registry.episodes import EpisodeList
 from registry.examples import examples_path

@@ -133,7 +133,7 @@ def _resolve(
     name: str, terms: Terms, recipe_name: str, overrides: Mapping[str, Any], checkpoint: Training | Path | None
 ) -> tuple[Plan, dict[str, str]]:
     """Returns the plan, and the files that it depends on; none if those could not all be found."""
-    from protocols.plugin_checks import loaded_files
+    from protocols.evaluation.plugin_checks import loaded_files
     from protocols.released import import_checkpoint
     from registry.method import Method
     from registry.network import Task

@@ -8,9 +8,9 @@ from itertools import islice
 from torch import nn
 
 from protocols import building
+from protocols.evaluation.plugin_checks import check_independent
 from protocols.jobs import Job
 from protocols.pipeline.loader import prefetch, threads
-from protocols.plugin_checks import check_independent
 from protocols.runtime import distributed
 from protocols.runtime.console import duration, say
 from protocols.runtime.device import Hardware

@@ -41,8 +41,8 @@ def run(
     Raises:
         UserError: With the cause and the remedy.
     """
+    from protocols.evaluation.results import now, save_invocation
     from protocols.experiment import finish, jobs_for
-    from protocols.recording import now, save_invocation
     from protocols.supplied import find_checkpoint
 
     given, methods, protocols, keys = Options.parse(options), several(methods), several(protocols), list[str]()

@@ -24,9 +24,9 @@ def score(protocol: str | Path, masks: str | Path, name: str, *, show: bool = Fa
         show: Whether to print the scores.
         **options: Those of the export, with `out`, and `backbone` for the tables to group by.
     """
-    from protocols import outside
+    from protocols.evaluation import external
+    from protocols.evaluation.results import now, save_invocation
     from protocols.experiment import episode_lists
-    from protocols.recording import now, save_invocation
 
     given, folder, started = Options.among(OPTIONS, options), Path(masks), now()
     if not name.strip():
@@ -34,12 +34,12 @@ def score(protocol: str | Path, masks: str | Path, name: str, *, show: bool = Fa
     lists = episode_lists(protocol, given)
     check_output(given, [fold.facts(episodes) for fold, episodes in lists])
     for fold, episodes in lists:
-        outside.check_present(fold, episodes, folder)
-    counted = [(fold, episodes, *outside.counted(fold, episodes, folder)) for fold, episodes in lists]
-    results = [outside.recorded(given.out, name, given.backbone or "unknown", folder, *each) for each in counted]
+        external.check_present(fold, episodes, folder)
+    counted = [(fold, episodes, *external.counted(fold, episodes, folder)) for fold, episodes in lists]
+    results = [external.recorded(given.out, name, given.backbone or "unknown", folder, *each) for each in counted]
 
     def masks_of(result: Result) -> Path:
-        return folder / outside.mask_folder(result.protocol.name, result.protocol.fold, result.protocol.seed)
+        return folder / external.mask_folder(result.protocol.name, result.protocol.fold, result.protocol.seed)
 
     save_invocation(given.out, started, results, str(folder), masks_of)
     tabulate(results, given, show=show)

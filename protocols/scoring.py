@@ -12,13 +12,13 @@ import numpy as np
 from protocols import building
 from protocols.checkpoints import Training
 from protocols.data.images import write_image
-from protocols.evaluate import Outcome, evaluate
+from protocols.evaluation.evaluator import Outcome, evaluate
+from protocols.evaluation.external import mask_names
+from protocols.evaluation.plugin_checks import check_independent
+from protocols.evaluation.predictions import Predicted, margins
+from protocols.evaluation.results import provenance, save_result
 from protocols.jobs import Job
-from protocols.outside import mask_names
 from protocols.plans import identifying
-from protocols.plugin_checks import check_independent
-from protocols.predictions import Predicted, margins
-from protocols.recording import provenance, save_result
 from protocols.runtime import distributed
 from protocols.runtime.console import progress
 from protocols.runtime.device import Hardware

@@ -6,7 +6,7 @@ from methods.bases.protoformer import ProtoFormerBase
 from protocols import building
 from protocols.benchmark import Rules
 from protocols.episodes.sampler import Sampler
-from protocols.evaluate import evaluate
+from protocols.evaluation.evaluator import evaluate
 from protocols.pipeline.cache import FeatureCache
 from protocols.pipeline.disk_spill import SpillingCache
 from protocols.pipeline.ordering import for_reuse

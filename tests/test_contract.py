@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from protocols import building, checkpoints
-from protocols.evaluate import evaluate
+from protocols.evaluation.evaluator import evaluate
 from protocols.runtime.device import Hardware
 from protocols.training.datasets import lessons_for
 from protocols.training.trainer import Trainer

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from protocols.evaluate import count
+from protocols.evaluation.evaluator import count
 from registry.frame import Frame
 from registry.metrics import Counts, bootstrap_interval, score
 from reports.tabular.estimates import Estimate

@@ -10,7 +10,7 @@ from protocols import building
 from protocols.benchmarks.isaid import CLASSES
 from protocols.data.masks import read_binary
 from protocols.episodes.protocol import Protocol
-from protocols.outside import mask_names
+from protocols.evaluation.external import mask_names
 from tests.layouts import lines
 
 with_mmseg = pytest.mark.skipif(not find_spec("mmseg"), reason="needs the mmseg extra")

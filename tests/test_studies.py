@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from protocols import building, costs
-from protocols.evaluate import evaluate
+from protocols.evaluation.evaluator import evaluate
 from protocols.run import main, run
 from protocols.runtime.device import Hardware
 from protocols.studies import FILES

@@ -72,7 +72,7 @@ class Predictor:
         model = _model(method, len(shots), self.options)
 
         from protocols import building
-        from protocols.prompted import Prompted
+        from protocols.evaluation.fixed_support import Prompted
         from protocols.runtime.device import Hardware
 
         self.hardware = Hardware.of(self.options)
@@ -115,7 +115,7 @@ class Predictor:
             yield np.where(valid, found[rows][:, columns], np.uint8(IGNORE))
 
     def _margins(self, images: list[np.ndarray]) -> np.ndarray:
-        from protocols.predictions import margins, not_finite
+        from protocols.evaluation.predictions import margins, not_finite
 
         scores = self._prompted.scores(self._prompted.encoded(images))
         if not scores.isfinite().all():

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from protocols.episodes.protocol import NAME
+from protocols.evaluation.results import now
 from protocols.experiment import check_known, finish, jobs_for, protocol_for
 from protocols.jobs import Job
 from protocols.options import Options
-from protocols.recording import now
 from protocols.runtime import distributed
 from protocols.runtime.console import say
 from protocols.studies.definition import Study, Variant, read_study

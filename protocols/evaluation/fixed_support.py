@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from protocols.evaluation.predictions import segmented
 from protocols.pipeline.cache import FeatureCache
 from protocols.pipeline.encoder import Steps
 from protocols.pipeline.loader import Cast, Loaded, Use
-from protocols.predictions import segmented
 from protocols.runtime.device import Hardware
 from registry.episodes import Episode
 from registry.method import Episodes, Method

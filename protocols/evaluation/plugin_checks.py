@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from protocols.episodes.fold import Fold
-from protocols.predictions import predictions
-from protocols.prompted import Prompted
+from protocols.evaluation.fixed_support import Prompted
+from protocols.evaluation.predictions import predictions
 from protocols.runtime.device import Hardware
 from registry import UserError
 from registry.episodes import Episode

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from protocols.episodes.fold import Fold
+from protocols.evaluation.predictions import Predicted, margins, not_finite, predictions
 from protocols.pipeline.encoder import to_device
 from protocols.pipeline.ordering import for_reuse
-from protocols.predictions import Predicted, margins, not_finite, predictions
 from protocols.runtime import distributed
 from protocols.runtime.device import Hardware
 from registry.episodes import Episode

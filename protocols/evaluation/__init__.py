@@ -1,0 +1,1 @@
+"""Turns episodes into predictions, pixel counts and result files."""
