@@ -5,9 +5,9 @@ from itertools import islice
 
 import pytest
 
-from protocols import building
 from protocols.evaluation.evaluator import evaluate
 from protocols.experiment import jobs_for
+from protocols.jobs import build
 from protocols.options import Options
 from protocols.pipeline.loader import prefetch, threads
 from protocols.runtime.device import Hardware
@@ -31,7 +31,7 @@ def prepared(request):
             settings={"weights": "random", "size": 256} | settings,
         )
         (job,), hardware = jobs_for([method], [f"{'isaid' if data else 'demo'}-{name}"], options), Hardware.of(options)
-        return job, building.blank(job.model).to(hardware.device), hardware
+        return job, build.blank(job.model).to(hardware.device), hardware
 
     return prepare
 

@@ -7,13 +7,13 @@ from typing import Any
 from protocols.benchmark import Rules
 from protocols.episodes.fold import Fold
 from protocols.episodes.protocol import Protocol
-from protocols.jobs import Job
-from protocols.leaks import unseen_part
+from protocols.jobs.config import Plan, make_plan
+from protocols.jobs.job import Job
+from protocols.jobs.leaks import unseen_part
+from protocols.jobs.supplied_checkpoint import check_checkpoint, find_checkpoint
 from protocols.options import Options
-from protocols.plans import Plan, make_plan
 from protocols.runtime import distributed
 from protocols.runtime.console import say
-from protocols.supplied import check_checkpoint, find_checkpoint
 from registry import METHODS, UserError
 from registry.episodes import EpisodeList
 from registry.errors import nearest
@@ -40,7 +40,7 @@ def finish(jobs: Sequence[Job], options: Options) -> list[Result]:
         jobs[place] for place in distributed.led(lambda: [n for n, job in enumerate(jobs) if not job.finished])
     ]:
         options.out.mkdir(parents=True, exist_ok=True)
-        from protocols.execute import execute
+        from protocols.jobs.runner import execute
 
         execute(pending, options)
     else:

@@ -33,8 +33,8 @@ def profile(
         **options: Those of `run` that `OPTIONS` names.
     """
     from protocols.experiment import check_known, method_names, protocol_for
-    from protocols.jobs import Model
-    from protocols.plans import make_plan
+    from protocols.jobs.config import make_plan
+    from protocols.jobs.job import Model
 
     given, models = Options.among(OPTIONS, options), []
     if not 1 <= repeats <= 100_000:

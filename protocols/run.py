@@ -43,7 +43,7 @@ def run(
     """
     from protocols.evaluation.results import now, save_invocation
     from protocols.experiment import finish, jobs_for
-    from protocols.supplied import find_checkpoint
+    from protocols.jobs.supplied_checkpoint import find_checkpoint
 
     given, methods, protocols, keys = Options.parse(options), several(methods), several(protocols), list[str]()
     started, template = now(), given.checkpoint or ""

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from protocols import building, checkpoints
+from protocols import checkpoints
 from protocols.evaluation.evaluator import evaluate
+from protocols.jobs import build
 from protocols.runtime.device import Hardware
 from protocols.training.datasets import lessons_for
 from protocols.training.trainer import Trainer
@@ -99,7 +100,7 @@ def test_four_steps_equal_two_a_crash_and_two_more(name, recipe, bench, monkeypa
             raise SystemExit
         return learn(trainer, *arguments)
 
-    monkeypatch.setattr("protocols.execute.rehearse", lambda *_: None)  # its steps would be counted
+    monkeypatch.setattr("protocols.jobs.runner.rehearse", lambda *_: None)  # its steps would be counted
     monkeypatch.setattr("protocols.training.trainer.SNAPSHOT_SECONDS", 0)
     monkeypatch.setattr(Trainer, "learn", crashing)
     for _ in whole:
@@ -139,7 +140,7 @@ def test_every_recipe_builds_and_takes_a_step(name, dataset, recipe, bench, monk
     monkeypatch.setattr(method, "recipes", lambda *_: {dataset + recipe: shipped[recipe]})
     job = bench.job(name, {"backbone": ..., "depth": ..., "size": 48, "train.crop": 48}, recipe=dataset + recipe)
     for plan in job.plan.stages:
-        network = building.blank(job.model, plan).to(DEVICE)
+        network = build.blank(job.model, plan).to(DEVICE)
         last = [each for each in network.parameters() if each.requires_grad][-1]
         before, lessons = last.clone(), lessons_for(network, job.fold, plan.stage, 0, Hardware(DEVICE))
         items = list(lessons.items(range(2)))

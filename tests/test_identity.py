@@ -39,7 +39,7 @@ class Mine(Proto):
 CODES = """
 import sys
 from protocols.experiment import method_names
-from protocols.plans import make_plan
+from protocols.jobs.config import make_plan
 from protocols.episodes.protocol import Terms
 from registry import METHODS
 

@@ -7,7 +7,8 @@ import timm
 from PIL import Image
 from safetensors.torch import save_file
 
-from protocols import cli, execute, scoring
+from protocols import cli
+from protocols.jobs import runner, scoring
 from protocols.run import main, run
 from registry import UserError
 from registry.episodes import EpisodeList
@@ -61,7 +62,7 @@ def test_the_demo_needs_no_data_and_says_that_it_is_generated(bench, capsys):
 
 def test_the_same_identity_is_not_computed_twice(bench, monkeypatch):
     first = bench.run("agmtr")
-    monkeypatch.setattr(execute, "execute", None)
+    monkeypatch.setattr(runner, "execute", None)
     assert bench.run("agmtr", {"agents": "5"}, batch_size=3, cache_mb=0, workers=1) == first
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from protocols import checkpoints
 from protocols.checkpoints import Training
-from protocols.scoring import Progress
+from protocols.jobs.scoring import Progress
 from protocols.training.trainer import Position
 from registry.episodes import EpisodeList
 from registry.examples import Examples

@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from protocols import checkpoints, execute
+from protocols import checkpoints
+from protocols.jobs import runner
 from registry.results import Result
 from tests.tools import ROOT, python
 
@@ -139,7 +140,7 @@ def test_a_job_that_is_taken_is_put_off_and_then_taken_over(bench, monkeypatch):
     holding = "import filelock, sys; (lock := filelock.FileLock(sys.argv[1])).acquire(); print(flush=True); input()"
     other = subprocess.Popen([sys.executable, "-c", holding, slot.folder / ".lock"], stdin=-1, stdout=-1)
     other.stdout.readline()
-    order, score = [], execute.score_job
+    order, score = [], runner.score_job
 
     def scoring(job, *arguments, **options):
         order.append(job.fold.number)
@@ -147,7 +148,7 @@ def test_a_job_that_is_taken_is_put_off_and_then_taken_over(bench, monkeypatch):
             threading.Timer(0.2, other.kill).start()
         score(job, *arguments, **options)
 
-    monkeypatch.setattr(execute, "score_job", scoring)
+    monkeypatch.setattr(runner, "score_job", scoring)
     assert [result.protocol.fold for result in bench.run("baseline", folds=[0, 1])] == [0, 1]
     other.communicate()
     assert order == [1, 0]

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from protocols import building, execute
+from protocols.jobs import build
 from protocols.runtime.device import Hardware
 from protocols.training.datasets import lessons_for
 from protocols.training.trainer import Trainer
@@ -26,7 +26,7 @@ def test_the_schedule_by_hand():
 
 
 def one_step(job, **hardware):
-    network = without_dropout(building.blank(job.model))
+    network = without_dropout(build.blank(job.model))
     before = {key: value.clone() for key, value in network.state_dict().items()}
     lessons = lessons_for(network, job.fold, job.plan.stages[0].stage, 0, Hardware(torch.device("cpu"), **hardware))
     items = list(lessons.items(range(lessons.stage.batch)))
@@ -104,9 +104,7 @@ sys.exit(protocols.run.main(sys.argv[1:]))"""
 
 def test_the_best_checkpoint_is_an_option_that_tables_mark(bench, monkeypatch):
     scores, hashes = iter([10, 30, 20]), []
-    monkeypatch.setattr(
-        execute, "_miou", lambda method, *_: hashes.append(building.weights_hash(method)) or next(scores)
-    )
+    monkeypatch.setattr(execute, "_miou", lambda method, *_: hashes.append(build.weights_hash(method)) or next(scores))
     (result,) = bench.run("baseline", {"protocol.checkpoint": "best", "train.steps": 5, "train.epoch_size": 4})
     assert hashes.index(result.model.weights_hash) == 1
     assert "Checkpoint chosen on the test episodes" in (bench.out / "tables/isaid.csv").read_text()
@@ -127,7 +125,7 @@ def test_the_paper_recipe_gives_its_time_before_it_fetches_weights_and_names_qui
     def stop(_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(building, "pretrained", stop)
+    monkeypatch.setattr(build, "pretrained", stop)
     with pytest.raises(KeyboardInterrupt):
         bench.run("baseline", {"train.steps": ..., "train.epochs": 10**6}, recipe="paper")
     assert re.search(r"34,000,000 steps to go, about \d+ (hours|days).*--recipe quick", capsys.readouterr().err)

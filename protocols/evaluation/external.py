@@ -11,7 +11,7 @@ from protocols.data.images import write_image
 from protocols.data.masks import count_values, decode, spell_value
 from protocols.episodes.fold import Fold
 from protocols.evaluation.results import provenance, result_path, save_result
-from protocols.jobs import SCORING_REVISION
+from protocols.jobs.job import SCORING_REVISION
 from protocols.runtime.console import in_threads
 from registry import UserError
 from registry.episodes import Episode, EpisodeList

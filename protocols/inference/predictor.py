@@ -14,11 +14,11 @@ from protocols.experiment import check_known, method_names
 from protocols.inference.rasters import Raster, Reading, Window, opened
 from protocols.inference.supports import Source, Support, support_masks
 from protocols.inference.tiles import best_crops, blended, natural_tile, squared, tile_windows
-from protocols.jobs import Model
+from protocols.jobs.config import make_plan
+from protocols.jobs.job import Model
+from protocols.jobs.supplied_checkpoint import check_checkpoint, find_checkpoint
 from protocols.options import Options
-from protocols.plans import make_plan
 from protocols.runtime.console import progress, say
-from protocols.supplied import check_checkpoint, find_checkpoint
 from registry import IGNORE, UserError
 from registry.labels import resize_labels
 
@@ -71,12 +71,12 @@ class Predictor:
         shots = self._shots([each if isinstance(each, Support) else Support(*each) for each in supports])
         model = _model(method, len(shots), self.options)
 
-        from protocols import building
         from protocols.evaluation.fixed_support import Prompted
+        from protocols.jobs import build
         from protocols.runtime.device import Hardware
 
         self.hardware = Hardware.of(self.options)
-        self.method = building.final(model).to(self.hardware.device)
+        self.method = build.final(model).to(self.hardware.device)
         if unlabelled and not self.method.unlabelled.count:
             raise UserError(f"{model.plan.title} takes no unlabelled images. Drop --unlabelled, or use agmtr.")
         self._prompted = Prompted(

@@ -6,7 +6,7 @@ from pathlib import Path
 from protocols.episodes.protocol import NAME
 from protocols.evaluation.results import now
 from protocols.experiment import check_known, finish, jobs_for, protocol_for
-from protocols.jobs import Job
+from protocols.jobs.job import Job
 from protocols.options import Options
 from protocols.runtime import distributed
 from protocols.runtime.console import say

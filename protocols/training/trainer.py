@@ -21,10 +21,10 @@ from torch import Tensor
 
 from protocols import checkpoints
 from protocols.episodes.sampler import draw_seed
+from protocols.jobs.checkpoint_lookup import Slot
 from protocols.pipeline.loader import chunks, prefetch, threads
 from protocols.runtime import distributed
 from protocols.runtime.console import progress
-from protocols.slots import Slot
 from protocols.training.datasets import Lessons
 from registry import UserError
 from registry.storage import discard_partial, write_text

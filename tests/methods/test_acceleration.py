@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from methods.layers.cnn import CNN, CNNSettings
-from protocols import building
 from protocols.counting import macs_by_component
+from protocols.jobs import build
 from protocols.runtime.acceleration import accelerate
 from registry.network import Network, NetworkSettings, Task
 from tests.methods import outputs
@@ -86,7 +86,7 @@ def test_multiply_accumulates_are_preserved(name):
 
 
 def test_the_harness_applies_the_pass(bench):
-    method = building.blank(bench.job("proto").model).eval()
+    method = build.blank(bench.job("proto").model).eval()
     ran = operations(lambda: method.encode(torch.rand(2, 3, 64, 64)))
     assert "gelu_" in ran
     assert "addmm" not in ran

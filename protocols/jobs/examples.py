@@ -4,10 +4,10 @@ import cv2
 import numpy as np
 from torch import Tensor
 
-from protocols import building
 from protocols.episodes.fold import Fold
 from protocols.evaluation.predictions import margins, predictions
-from protocols.jobs import Job
+from protocols.jobs import build
+from protocols.jobs.job import Job
 from protocols.runtime.device import Hardware
 from registry.episodes import Episode
 from registry.examples import Example, Examples, examples_path, extreme_places, pack, shared_places
@@ -23,7 +23,7 @@ def save_examples(job: Job, hardware: Hardware) -> None:
     episodes, result = job.lists[0].episodes, Result.load(job.result_path(job.lists[0]))
     best, worst = extreme_places(result.counts)
     places = {episodes[place]: place for place in (*shared_places(result.counts), *best, *worst)}
-    method, examples = building.final(job.model, list(job.slots())).to(hardware.device), {}
+    method, examples = build.final(job.model, list(job.slots())).to(hardware.device), {}
     for batch in predictions(method, job.fold, list(places), hardware, job.options.precision):
         for row, (episode, truth) in enumerate(zip(batch.episodes, batch.truths, strict=True)):
             found = margins(batch.prediction.scores[row][None], method.frame, truth.shape)[0] > 0

@@ -7,9 +7,9 @@ from itertools import islice
 
 from torch import nn
 
-from protocols import building
 from protocols.evaluation.plugin_checks import check_independent
-from protocols.jobs import Job
+from protocols.jobs import build
+from protocols.jobs.job import Job
 from protocols.pipeline.loader import prefetch, threads
 from protocols.runtime import distributed
 from protocols.runtime.console import duration, say
@@ -32,7 +32,7 @@ def rehearse(jobs: Sequence[Job], hardware: Hardware) -> None:
             trainings[alike].setdefault(next(job.slots()).folder, job)
     plugins = {job.plan.method: job for job in reversed(jobs) if not is_built_in(METHODS.get(job.plan.method))}
     for job in plugins.values() if trainings else ():
-        method = building.after(job.model, ()) if not job.trained else building.final(job.model, list(job.slots()))
+        method = build.after(job.model, ()) if not job.trained else build.final(job.model, list(job.slots()))
         check_independent(method.to(hardware.device), job.fold, job.lists[0].episodes, hardware)
     for group in trainings.values():
         _announce(list(group.values()), hardware)
@@ -41,9 +41,9 @@ def rehearse(jobs: Sequence[Job], hardware: Hardware) -> None:
         if job is jobs[0]:  # it is about to fetch its weights anyway
             continue
         if job.trained:
-            building.final(job.model, list(job.slots()))
+            build.final(job.model, list(job.slots()))
         else:
-            building.pretrained(building.blank(job.model))
+            build.pretrained(build.blank(job.model))
 
 
 def _announce(jobs: Sequence[Job], hardware: Hardware) -> None:
@@ -51,7 +51,7 @@ def _announce(jobs: Sequence[Job], hardware: Hardware) -> None:
     if first.plan.recipe == "paper" and hardware.device.type == "cpu":
         say(f"Recipe paper is meant for a GPU, and --recipe quick for a CPU. Timing a few steps of {first.plan.title}.")
     for place, plan in enumerate(first.plan.stages):
-        network, left = building.blank(first.model, plan).to(hardware.device), 0
+        network, left = build.blank(first.model, plan).to(hardware.device), 0
         for job in reversed(jobs):  # so that the timed lessons are those that the network was built for
             lessons = lessons_for(network, job.fold, plan.stage, job.train_seed, hardware)
             length = plan.stage.length(lessons.images)

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from functools import partial
 
-from protocols import building
 from protocols.evaluation.evaluator import evaluate
-from protocols.examples import save_examples
-from protocols.jobs import Job
+from protocols.jobs import build
+from protocols.jobs.checkpoint_lookup import Slot
+from protocols.jobs.examples import save_examples
+from protocols.jobs.job import Job
+from protocols.jobs.preflight import rehearse
+from protocols.jobs.scoring import score_job
 from protocols.options import Options
-from protocols.rehearsal import rehearse
 from protocols.runtime import distributed
 from protocols.runtime.console import say
 from protocols.runtime.device import Hardware
 from protocols.runtime.locks import Busy, exclusive
-from protocols.scoring import score_job
-from protocols.slots import Slot
 from protocols.training.datasets import lessons_for
 from protocols.training.trainer import Trainer
 from registry.method import Method
@@ -54,13 +54,13 @@ def _finish(job: Job, hardware: Hardware, *, wait: bool) -> None:
 def _train(job: Job, slot: Slot, finished: Sequence[Slot], hardware: Hardware) -> None:
     fold, plan, judge = job.fold, slot.plan, None
     if plan.episodic:
-        network = building.after(job.model, finished, plan)
+        network = build.after(job.model, finished, plan)
         if fold.train_sampler.scarce:
             say(f"Left out of training on {fold}, for too few images: {fold.describe_scarce(fold.train_sampler)}.")
         if fold.protocol.source.rules.checkpoint == "best":
             judge = partial(_miou, network, job, hardware)
     else:
-        network = building.pretrained(building.blank(job.model, plan))
+        network = build.pretrained(build.blank(job.model, plan))
     trainer = Trainer(lessons_for(network.to(hardware.device), fold, plan.stage, job.train_seed, hardware))
     stage = f" ({plan.name})" if len(job.plan.stages) > 1 else ""
     trainer.run(slot, f"Training {job}{stage}", judge)

@@ -8,8 +8,8 @@ from typing import Any
 
 from protocols.checkpoints import Training
 from protocols.episodes.fold import Fold
+from protocols.jobs.config import Plan, StagePlan, identifying
 from protocols.options import Options
-from protocols.plans import Plan, StagePlan, identifying
 from registry import UserError
 from registry.episodes import EpisodeList
 from registry.storage import digest, file_digest, slug

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from protocols import checkpoints
-from protocols.jobs import Model
-from protocols.plans import StagePlan
-from protocols.released import import_checkpoint
+from protocols.jobs.checkpoint_lookup import Slot
+from protocols.jobs.config import StagePlan
+from protocols.jobs.imported_checkpoint import import_checkpoint
+from protocols.jobs.job import Model
 from protocols.runtime.acceleration import accelerate
-from protocols.slots import Slot
 from registry import METHODS
 from registry.fingerprint import check_imported
 from registry.method import Method

@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 from protocols.checkpoints import Training
 from protocols.episodes.fold import Fold
 from protocols.evaluation.results import result_path
+from protocols.jobs.checkpoint_lookup import Slot, slots_of
+from protocols.jobs.config import Plan, identifying
 from protocols.options import Options
-from protocols.plans import Plan, identifying
-from protocols.slots import Slot, slots_of
 from registry.episodes import EpisodeList
 from registry.examples import examples_path
 from registry.storage import digest, file_digest, slug

@@ -134,7 +134,7 @@ def _resolve(
 ) -> tuple[Plan, dict[str, str]]:
     """Returns the plan, and the files that it depends on; none if those could not all be found."""
     from protocols.evaluation.plugin_checks import loaded_files
-    from protocols.released import import_checkpoint
+    from protocols.jobs.imported_checkpoint import import_checkpoint
     from registry.method import Method
     from registry.network import Task
 

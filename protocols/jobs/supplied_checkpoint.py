@@ -5,9 +5,9 @@ from pathlib import Path
 
 from protocols import checkpoints
 from protocols.checkpoints import Training
+from protocols.jobs.checkpoint_lookup import SNAPSHOT
+from protocols.jobs.config import Plan
 from protocols.options import Options
-from protocols.plans import Plan
-from protocols.slots import SNAPSHOT
 from registry import UserError
 
 
