@@ -48,7 +48,7 @@ def profile(
     check_known(given.overrides, [model.plan for model, _ in models])
     check_writable(given.out, ["components.csv"], ["costs"])
 
-    from protocols.costs import new_profile
+    from protocols.profiling.profiler import new_profile
 
     given.out.mkdir(parents=True, exist_ok=True)
     profiles = [new_profile(model, benchmark, given, repeats) for model, benchmark in models]

@@ -8,8 +8,8 @@ from torch.nn import functional
 from methods.agmtr import model
 from methods.layers.vit import DEIT_B, ViT, ViTSettings
 from protocols import cli
-from protocols.counting import PeakMemory, macs_by_component
 from protocols.profile import profile
+from protocols.profiling.counters import PeakMemory, macs_by_component
 from registry import UserError
 from tests.tools import DEVICE, OURS, build, read_csv, small
 

@@ -4,9 +4,9 @@ import shutil
 import pytest
 import torch
 
-from protocols import costs
 from protocols.evaluation.evaluator import evaluate
 from protocols.jobs import build
+from protocols.profiling import profiler
 from protocols.run import main, run
 from protocols.runtime.device import Hardware
 from protocols.studies import FILES
@@ -31,7 +31,7 @@ def out(tmp_path_factory):
 @pytest.mark.parametrize("name", FILES)
 def test_every_study_runs_on_the_demo(name, out, tmp_path, monkeypatch):
     """Each row gets the smallest backbone of its kind."""
-    monkeypatch.setattr(costs, "REPEATS", 1)
+    monkeypatch.setattr(profiler, "REPEATS", 1)
     study, text = read_study(name)[1], FILES[name].read_text("utf-8")
     variants = study.variants(None)
     for backbone in {variant.set.get("backbone") for variant in variants} - {None}:

@@ -105,7 +105,7 @@ def _beside(file: Path, name: str) -> str:
 def _row(variant: Variant, jobs: Sequence[Job], *, costs: bool) -> StudyRow:
     profiles = []
     if costs:
-        from protocols.costs import kept_profile
+        from protocols.profiling.profiler import kept_profile
 
         firsts = {job.fold.protocol.name: job for job in reversed(jobs)}
         profiles = [kept_profile(job.model, job.fold.protocol.benchmark.name, job.options) for job in firsts.values()]

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from methods.layers.cnn import CNN, CNNSettings
-from protocols.counting import macs_by_component
 from protocols.jobs import build
+from protocols.profiling.counters import macs_by_component
 from protocols.runtime.acceleration import accelerate
 from registry.network import Network, NetworkSettings, Task
 from tests.methods import outputs

@@ -9,13 +9,13 @@ import numpy as np
 from torch import nn
 
 from protocols.benchmarks import synthetic_scenes
-from protocols.counting import OTHER, PeakMemory, macs_by_component
 from protocols.evaluation.fixed_support import Prompted
 from protocols.evaluation.predictions import margins
 from protocols.evaluation.results import now, versions
 from protocols.jobs import build
 from protocols.jobs.job import Model
 from protocols.options import REPEATS, Options
+from protocols.profiling.counters import OTHER, PeakMemory, macs_by_component
 from protocols.runtime.console import progress
 from protocols.runtime.device import Hardware
 from registry.labels import resize_labels

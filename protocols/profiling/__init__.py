@@ -1,0 +1,1 @@
+"""Measures a method's parameters, work, time and memory."""
