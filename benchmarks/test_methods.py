@@ -7,10 +7,10 @@ import pytest
 
 from protocols.evaluation.evaluator import evaluate
 from protocols.experiment import jobs_for
-from protocols.jobs import build
+from protocols.jobs.build import build_model
 from protocols.options import Options
-from protocols.pipeline.loader import prefetch, threads
 from protocols.runtime.device import Hardware
+from protocols.runtime.parallel import prefetch, thread_pool
 from protocols.training.datasets import lessons_for
 from protocols.training.trainer import Trainer
 
@@ -31,7 +31,7 @@ def prepared(request):
             settings={"weights": "random", "size": 256} | settings,
         )
         (job,), hardware = jobs_for([method], [f"{'isaid' if data else 'demo'}-{name}"], options), Hardware.of(options)
-        return job, build.blank(job.model).to(hardware.device), hardware
+        return job, build_model(job.model).to(hardware.device), hardware
 
     return prepare
 
@@ -75,7 +75,7 @@ def test_training(method, precision, prepared, timed):
     trainer, items = Trainer(lessons), iter(lessons.items(range(2 * steps * stage.batch)))
 
     def train(count):
-        with threads(hardware.workers) as pool:
+        with thread_pool(hardware.workers) as pool:
             batches = (list(islice(items, stage.batch)) for _ in range(count))
             for batch in prefetch(pool, batches, lessons.needs, lessons.load):
                 trainer.learn(*batch)

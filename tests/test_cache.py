@@ -6,7 +6,7 @@ from methods.bases.protoformer import ProtoFormerBase
 from protocols.benchmark import Rules
 from protocols.episodes.sampler import Sampler
 from protocols.evaluation.evaluator import evaluate
-from protocols.jobs import build
+from protocols.jobs.build import build_model
 from protocols.pipeline.cache import FeatureCache
 from protocols.pipeline.disk_spill import SpillingCache
 from protocols.pipeline.ordering import for_reuse
@@ -89,7 +89,7 @@ def test_apm_encodes_each_training_image_once(bench, monkeypatch):
     job = bench.job("apm", {"train.augment": "none", "train.steps": 60})
     stage = job.plan.stages[1].stage
     lessons = lessons_for(
-        build.blank(job.model).train(), job.fold, stage, 0, Hardware(torch.device("cpu"), disk_bytes=2**30)
+        build_model(job.model).train(), job.fold, stage, 0, Hardware(torch.device("cpu"), disk_bytes=2**30)
     )
     monkeypatch.setattr(
         ProtoFormerBase, "encode", lambda method, images: seen.append(len(images)) or encode(method, images)

@@ -5,7 +5,7 @@ import torch
 
 from protocols import checkpoints
 from protocols.evaluation.evaluator import evaluate
-from protocols.jobs import build
+from protocols.jobs.build import build_model
 from protocols.runtime.device import Hardware
 from protocols.training.datasets import lessons_for
 from protocols.training.trainer import Trainer
@@ -140,7 +140,7 @@ def test_every_recipe_builds_and_takes_a_step(name, dataset, recipe, bench, monk
     monkeypatch.setattr(method, "recipes", lambda *_: {dataset + recipe: shipped[recipe]})
     job = bench.job(name, {"backbone": ..., "depth": ..., "size": 48, "train.crop": 48}, recipe=dataset + recipe)
     for plan in job.plan.stages:
-        network = build.blank(job.model, plan).to(DEVICE)
+        network = build_model(job.model, plan).to(DEVICE)
         last = [each for each in network.parameters() if each.requires_grad][-1]
         before, lessons = last.clone(), lessons_for(network, job.fold, plan.stage, 0, Hardware(DEVICE))
         items = list(lessons.items(range(2)))

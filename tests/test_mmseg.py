@@ -10,7 +10,7 @@ from protocols.benchmarks.isaid import CLASSES
 from protocols.data.masks import read_binary
 from protocols.episodes.protocol import Protocol
 from protocols.evaluation.external import mask_names
-from protocols.jobs import build
+from protocols.jobs.build import load_for_eval
 from tests.layouts import lines
 
 with_mmseg = pytest.mark.skipif(not find_spec("mmseg"), reason="needs the mmseg extra")
@@ -63,7 +63,7 @@ def test_a_backbone_is_an_encoder(bench, tmp_path, capsys):
     torch.save({"state_dict": source.state_dict(prefix="backbone.")}, weights := tmp_path / "weights.pth")
     config = lines(tmp_path / "model.py", [f"model = {{'backbone': {BACKBONE}}}"])
     settings = {"backbone": f"mmseg:{config}", "weights": str(weights), "depth": ...}
-    encoder, images = build.final(bench.job("proto", settings).model).encoder.eval(), torch.rand(1, 3, 64, 64)
+    encoder, images = load_for_eval(bench.job("proto", settings).model).encoder.eval(), torch.rand(1, 3, 64, 64)
     source.eval()
     torch.testing.assert_close(encoder(images), source((images - encoder.mean) / encoder.std)[-1].permute(0, 2, 3, 1))
     (trained,) = bench.run("agmtr", settings)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from protocols.evaluation.evaluator import evaluate
-from protocols.jobs import build
+from protocols.jobs.build import build_model
 from protocols.profiling import profiler
 from protocols.run import main, run
 from protocols.runtime.device import Hardware
@@ -105,7 +105,7 @@ def test_a_rule_for_the_test_alone_keeps_the_training_and_says_so(bench):
 
 def test_similarity_is_the_cosine_with_the_querys_true_prototype(bench):
     job = bench.job("baseline", {"train.steps": 0, "size": 80})
-    method = build.blank(job.model)
+    method = build_model(job.model)
     cells = torch.tensor([1.0, 0]).repeat(100, 1)
     cells[-1] = torch.tensor([0, 1.0])  # where only specks lie
     extras = {"target_vector": torch.tensor([[3.0, 4]]), "query_cells": cells[None]}

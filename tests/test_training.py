@@ -7,7 +7,8 @@ import sys
 import pytest
 import torch
 
-from protocols.jobs import build
+from protocols.jobs import runner
+from protocols.jobs.build import build_model, weights_hash
 from protocols.runtime.device import Hardware
 from protocols.training.datasets import lessons_for
 from protocols.training.trainer import Trainer
@@ -26,7 +27,7 @@ def test_the_schedule_by_hand():
 
 
 def one_step(job, **hardware):
-    network = without_dropout(build.blank(job.model))
+    network = without_dropout(build_model(job.model))
     before = {key: value.clone() for key, value in network.state_dict().items()}
     lessons = lessons_for(network, job.fold, job.plan.stages[0].stage, 0, Hardware(torch.device("cpu"), **hardware))
     items = list(lessons.items(range(lessons.stage.batch)))
@@ -104,7 +105,7 @@ sys.exit(protocols.run.main(sys.argv[1:]))"""
 
 def test_the_best_checkpoint_is_an_option_that_tables_mark(bench, monkeypatch):
     scores, hashes = iter([10, 30, 20]), []
-    monkeypatch.setattr(execute, "_miou", lambda method, *_: hashes.append(build.weights_hash(method)) or next(scores))
+    monkeypatch.setattr(runner, "_miou", lambda method, *_: hashes.append(weights_hash(method)) or next(scores))
     (result,) = bench.run("baseline", {"protocol.checkpoint": "best", "train.steps": 5, "train.epoch_size": 4})
     assert hashes.index(result.model.weights_hash) == 1
     assert "Checkpoint chosen on the test episodes" in (bench.out / "tables/isaid.csv").read_text()

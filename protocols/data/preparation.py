@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from protocols.data.layout import UNFINISHED
-from protocols.runtime.console import in_threads, say
+from protocols.runtime.console import say
 from protocols.runtime.locks import exclusive
+from protocols.runtime.parallel import parallel_map
 from registry import UserError
 from registry.storage import stamp, write_text
 
@@ -71,7 +72,7 @@ def fill(folder: Path, pieces: Sequence[Piece], label: str, workers: int) -> int
         say(f"{folder} also keeps what was made from {len(others)} earlier sources, such as {others[0]}.")
     if left := [piece for piece in pieces if not finished(piece)]:
         with (folder / JOURNAL).open("a", encoding="utf-8") as journal:
-            for piece, files in in_threads(label, left, write, unit="file", workers=workers):
+            for piece, files in parallel_map(label, left, write, unit="file", workers=workers):
                 print("\n" + json.dumps([piece.name, stamps[piece.name], files]), end="", file=journal, flush=True)
     return len(left)
 

@@ -12,7 +12,8 @@ import numpy as np
 from protocols.data.images import check_same_orientation, read_image
 from protocols.data.label_map import LabelMap
 from protocols.data.masks import Colours, count_values, decode, read_binary, spell_value
-from protocols.runtime.console import in_threads, say_once
+from protocols.runtime.console import say_once
+from protocols.runtime.parallel import parallel_map
 from registry import IGNORE, UserError
 from registry.storage import Memo, bulk_loading, digest, stamp
 
@@ -152,7 +153,7 @@ class Index:
         keys = {name: f"{name}\n{os.path.abspath(split.files[name][0])}" for name in stamps}  # noqa: PTH100
         if stale := [name for name, key in keys.items() if key not in known or known[key][0] != stamps[name]]:
             try:
-                for name, entry in in_threads(f"Indexing {split.folder}", stale, lambda name: _inspect(split, name)):
+                for name, entry in parallel_map(f"Indexing {split.folder}", stale, lambda name: _inspect(split, name)):
                     known[keys[name]] = [stamps[name], *entry]
             finally:
                 memo.put(known)

@@ -12,7 +12,7 @@ from protocols.data.masks import count_values, decode, spell_value
 from protocols.episodes.fold import Fold
 from protocols.evaluation.results import provenance, result_path, save_result
 from protocols.jobs.job import SCORING_REVISION
-from protocols.runtime.console import in_threads
+from protocols.runtime.parallel import parallel_map
 from registry import UserError
 from registry.episodes import Episode, EpisodeList
 from registry.labels import resize_labels
@@ -44,7 +44,7 @@ def exported(fold: Fold, episodes: EpisodeList, folder: Path) -> Iterator[dict[s
         return write_image(folder / "supports" / name, split.mask(*support, protocol.supports)).absolute()
 
     supports = list(dict.fromkeys((name, each.class_id) for each in episodes.episodes for name in each.supports))
-    masks = dict(in_threads(f"Exporting {fold}", supports, write))
+    masks = dict(parallel_map(f"Exporting {fold}", supports, write))
     for episode, mask in zip(episodes.episodes, mask_names(fold, episodes), strict=True):
         yield {
             "protocol": protocol.name,
@@ -87,7 +87,7 @@ def counted(fold: Fold, episodes: EpisodeList, masks: Path) -> tuple[list[Counts
         return Counts(episode.class_id, episode.query, *map(int, confusion(found > 0, truth)))
 
     items = list(zip(episodes.episodes, mask_names(fold, episodes), strict=True))
-    return [row for _, row in in_threads(f"Scoring {fold}", items, count, unit="mask")], time.perf_counter() - start
+    return [row for _, row in parallel_map(f"Scoring {fold}", items, count, unit="mask")], time.perf_counter() - start
 
 
 def recorded(

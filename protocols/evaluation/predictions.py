@@ -10,9 +10,10 @@ from torch import Tensor
 from protocols.episodes.fold import Fold
 from protocols.pipeline.cache import FeatureCache
 from protocols.pipeline.encoder import Steps
-from protocols.pipeline.loader import Loaded, Loader, Use, chunks, prefetch, threads
+from protocols.pipeline.loader import Loaded, Loader, Use
 from protocols.pipeline.ordering import schedule_of
 from protocols.runtime.device import Hardware
+from protocols.runtime.parallel import chunks, prefetch, thread_pool
 from registry import UserError
 from registry.episodes import Episode
 from registry.frame import Frame
@@ -46,7 +47,7 @@ def predictions(
     def read(key: Use | Episode) -> Any:
         return loader.load(key) if isinstance(key, Use) else split.mask(key.query, key.class_id)
 
-    with threads(hardware.workers) as pool:
+    with thread_pool(hardware.workers) as pool:
         for number, arrays in prefetch(pool, range(len(batches)), needs, read):
 
             def load(uses: list[Use], arrays: dict[Any, Any] = arrays) -> dict[Use, Loaded]:

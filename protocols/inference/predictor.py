@@ -72,11 +72,11 @@ class Predictor:
         model = _model(method, len(shots), self.options)
 
         from protocols.evaluation.fixed_support import Prompted
-        from protocols.jobs import build
+        from protocols.jobs.build import load_for_eval
         from protocols.runtime.device import Hardware
 
         self.hardware = Hardware.of(self.options)
-        self.method = build.final(model).to(self.hardware.device)
+        self.method = load_for_eval(model).to(self.hardware.device)
         if unlabelled and not self.method.unlabelled.count:
             raise UserError(f"{model.plan.title} takes no unlabelled images. Drop --unlabelled, or use agmtr.")
         self._prompted = Prompted(

@@ -7,7 +7,7 @@ import numpy as np
 
 from protocols.data.tiling import origins
 from protocols.inference.rasters import Raster, Window
-from protocols.pipeline.loader import chunks
+from protocols.runtime.parallel import chunks
 from registry import IGNORE
 
 SMALLEST_TILE = 256

@@ -18,7 +18,7 @@ from registry.method import Method
 from registry.network import Network, Task
 
 
-def blank(model: Model, stage: StagePlan | None = None) -> Any:
+def build_model(model: Model, stage: StagePlan | None = None) -> Any:
     """The method, or the network that a stage trains, with seeded random weights."""
     cls, settings = METHODS.get(model.plan.method), model.plan.settings
     check_imported(cls, model.plan.imported)
@@ -29,24 +29,24 @@ def blank(model: Model, stage: StagePlan | None = None) -> Any:
     return accelerate(cls(cls.Settings.parse(settings), Task(model.shots, base_classes)))
 
 
-def pretrained(network: Any) -> Any:
+def load_pretrained(network: Any) -> Any:
     """The network, with its encoders' pretrained weights loaded."""
     for encoder in network.encoders():
         encoder.load_pretrained()
     return network
 
 
-def after(model: Model, finished: Sequence[Slot], stage: StagePlan | None = None) -> Method:
+def load_stages(model: Model, finished: Sequence[Slot], stage: StagePlan | None = None) -> Method:
     """The method as those stages leave it, for the next `stage` or for scoring.
 
     Pretrained weights are fetched only if no checkpoint replaces them.
     """
-    method = blank(model, stage)
+    method = build_model(model, stage)
     last = max((place for place, slot in enumerate(finished) if slot.plan.episodic), default=None)
     if last is None:
-        pretrained(method)
+        load_pretrained(method)
     for slot in finished[last or 0 :]:
-        network = method if slot.plan.episodic else blank(model, slot.plan)
+        network = method if slot.plan.episodic else build_model(model, slot.plan)
         state = checkpoints.read_tensors(slot.weights)
         if stage is None and network is method and slot.plan.settings != model.plan.settings:
             state = {key: state[key] for key in state.keys() & method.state_dict().keys()}  # `test.` may drop a module
@@ -56,11 +56,11 @@ def after(model: Model, finished: Sequence[Slot], stage: StagePlan | None = None
     return method
 
 
-def final(model: Model, finished: Sequence[Slot] = ()) -> Method:
+def load_for_eval(model: Model, finished: Sequence[Slot] = ()) -> Method:
     """The method as it is scored: with the user's checkpoint, or else after those stages."""
     if model.checkpoint is None:
-        return after(model, finished)
-    method = blank(model)
+        return load_stages(model, finished)
+    method = build_model(model)
     if model.header:
         state = checkpoints.read_tensors(model.checkpoint)
     else:

@@ -8,12 +8,12 @@ from itertools import islice
 from torch import nn
 
 from protocols.evaluation.plugin_checks import check_independent
-from protocols.jobs import build
+from protocols.jobs.build import build_model, load_for_eval, load_pretrained, load_stages
 from protocols.jobs.job import Job
-from protocols.pipeline.loader import prefetch, threads
 from protocols.runtime import distributed
 from protocols.runtime.console import duration, say
 from protocols.runtime.device import Hardware
+from protocols.runtime.parallel import prefetch, thread_pool
 from protocols.training.datasets import Lessons, lessons_for
 from protocols.training.trainer import Position, Trainer
 from registry import METHODS
@@ -32,7 +32,7 @@ def rehearse(jobs: Sequence[Job], hardware: Hardware) -> None:
             trainings[alike].setdefault(next(job.slots()).folder, job)
     plugins = {job.plan.method: job for job in reversed(jobs) if not is_built_in(METHODS.get(job.plan.method))}
     for job in plugins.values() if trainings else ():
-        method = build.after(job.model, ()) if not job.trained else build.final(job.model, list(job.slots()))
+        method = load_stages(job.model, ()) if not job.trained else load_for_eval(job.model, list(job.slots()))
         check_independent(method.to(hardware.device), job.fold, job.lists[0].episodes, hardware)
     for group in trainings.values():
         _announce(list(group.values()), hardware)
@@ -41,9 +41,9 @@ def rehearse(jobs: Sequence[Job], hardware: Hardware) -> None:
         if job is jobs[0]:  # it is about to fetch its weights anyway
             continue
         if job.trained:
-            build.final(job.model, list(job.slots()))
+            load_for_eval(job.model, list(job.slots()))
         else:
-            build.pretrained(build.blank(job.model))
+            load_pretrained(build_model(job.model))
 
 
 def _announce(jobs: Sequence[Job], hardware: Hardware) -> None:
@@ -51,7 +51,7 @@ def _announce(jobs: Sequence[Job], hardware: Hardware) -> None:
     if first.plan.recipe == "paper" and hardware.device.type == "cpu":
         say(f"Recipe paper is meant for a GPU, and --recipe quick for a CPU. Timing a few steps of {first.plan.title}.")
     for place, plan in enumerate(first.plan.stages):
-        network, left = build.blank(first.model, plan).to(hardware.device), 0
+        network, left = build_model(first.model, plan).to(hardware.device), 0
         for job in reversed(jobs):  # so that the timed lessons are those that the network was built for
             lessons = lessons_for(network, job.fold, plan.stage, job.train_seed, hardware)
             length = plan.stage.length(lessons.images)
@@ -84,7 +84,7 @@ def _seconds_per_item(lessons: Lessons) -> float:
     normalised = any(isinstance(module, nn.BatchNorm2d) for module in lessons.network.modules())
     fewest = min(batch, 2 if normalised else 1)
     items = iter(lessons.items(range(2 * (fewest + batch))))
-    with threads(lessons.hardware.workers) as pool:
+    with thread_pool(lessons.hardware.workers) as pool:
 
         def timed(count: int) -> float:
             start, trainer.step = time.perf_counter(), 0

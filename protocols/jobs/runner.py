@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from protocols.evaluation.evaluator import evaluate
-from protocols.jobs import build
+from protocols.jobs.build import build_model, load_pretrained, load_stages
 from protocols.jobs.checkpoint_lookup import Slot
 from protocols.jobs.examples import save_examples
 from protocols.jobs.job import Job
@@ -54,13 +54,13 @@ def _finish(job: Job, hardware: Hardware, *, wait: bool) -> None:
 def _train(job: Job, slot: Slot, finished: Sequence[Slot], hardware: Hardware) -> None:
     fold, plan, judge = job.fold, slot.plan, None
     if plan.episodic:
-        network = build.after(job.model, finished, plan)
+        network = load_stages(job.model, finished, plan)
         if fold.train_sampler.scarce:
             say(f"Left out of training on {fold}, for too few images: {fold.describe_scarce(fold.train_sampler)}.")
         if fold.protocol.source.rules.checkpoint == "best":
             judge = partial(_miou, network, job, hardware)
     else:
-        network = build.pretrained(build.blank(job.model, plan))
+        network = load_pretrained(build_model(job.model, plan))
     trainer = Trainer(lessons_for(network.to(hardware.device), fold, plan.stage, job.train_seed, hardware))
     stage = f" ({plan.name})" if len(job.plan.stages) > 1 else ""
     trainer.run(slot, f"Training {job}{stage}", judge)

@@ -16,7 +16,7 @@ from protocols.evaluation.external import mask_names
 from protocols.evaluation.plugin_checks import check_independent
 from protocols.evaluation.predictions import Predicted, margins
 from protocols.evaluation.results import provenance, save_result
-from protocols.jobs import build
+from protocols.jobs.build import load_for_eval, weights_hash
 from protocols.jobs.config import identifying
 from protocols.jobs.job import Job
 from protocols.runtime import distributed
@@ -53,7 +53,7 @@ def score_job(job: Job, hardware: Hardware, *, wait: bool = True) -> None:
         wanted = {episode for episodes in (job.lists if job.masks_folder else lists) for episode in episodes.episodes}
         if not wanted:
             return
-        method = build.final(job.model, list(job.slots())).to(hardware.device)
+        method = load_for_eval(job.model, list(job.slots())).to(hardware.device)
         check_independent(method, job.fold, job.lists[0].episodes, hardware)
         outcomes, seconds = _count(job, method, wanted, path, hardware)
 
@@ -178,7 +178,7 @@ def _model_facts(job: Job, method: Method) -> ModelFacts:
         trained_on=stored.hardware if stored else "",
         train_seed=job.train_seed,
         encoder_weights=plan.settings["weights"] if job.header else identifying(plan.settings)["weights"],
-        weights_hash=build.weights_hash(method),
+        weights_hash=weights_hash(method),
         unlabelled=method.unlabelled.count,
         unlabelled_source=method.unlabelled.source,
     )

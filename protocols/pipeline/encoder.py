@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from protocols.pipeline.cache import FeatureCache
-from protocols.pipeline.loader import Cast, Loaded, Use, chunks
+from protocols.pipeline.loader import Cast, Loaded, Use
+from protocols.runtime.parallel import chunks
 from registry.method import Episodes, Features, Method, sent
 
 

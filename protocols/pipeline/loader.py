@@ -1,10 +1,6 @@
 """From names to arrays in a method's frame, in threads that run ahead of the network."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -13,10 +9,6 @@ from protocols.episodes.sampler import Sampler, draw_seed
 from protocols.pipeline.transforms import Augmentation
 from registry.episodes import Episode
 from registry.method import Method, Unlabelled
-
-Key = TypeVar("Key")
-Value = TypeVar("Value")
-Batch = TypeVar("Batch")
 
 
 class Use(NamedTuple):
@@ -101,43 +93,3 @@ class Loader:
             mask = self.split.mask(use.name, use.class_id, self.supports if use.role == "support" else "dense")
         pixels, mask = self.augmentation(pixels, mask, use.draw, keep_target=use.role == "support")
         return Loaded(pixels, mask, self.method.inspect_unlabelled(pixels) if use.role == "unlabelled" else {})
-
-
-class Inline(Executor):
-    """Runs each call at once, for `--workers 0`."""
-
-    def submit(self, function: Callable[..., Value], /, *args: Any, **kwargs: Any) -> Future[Value]:
-        """A finished future."""
-        future: Future[Value] = Future()
-        future.set_result(function(*args, **kwargs))
-        return future
-
-
-@contextmanager
-def threads(workers: int) -> Iterator[Executor]:
-    """A pool that drops its waiting work when it is left. Decoding, OpenCV and SLIC all release the GIL."""
-    pool = ThreadPoolExecutor(workers) if workers else Inline()
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def prefetch(
-    pool: Executor, batches: Iterable[Batch], needs: Callable[[Batch], Iterable[Key]], load: Callable[[Key], Value]
-) -> Iterator[tuple[Batch, dict[Key, Value]]]:
-    """Each batch with what it needs, loaded up to two batches ahead."""
-    waiting: deque[tuple[Batch, dict[Key, Future[Value]]]] = deque()
-    pending = iter(batches)
-    while True:
-        while len(waiting) < 3 and (batch := next(pending, None)) is not None:
-            waiting.append((batch, {key: pool.submit(load, key) for key in dict.fromkeys(needs(batch))}))
-        if not waiting:
-            return
-        ready, futures = waiting.popleft()
-        yield ready, {key: future.result() for key, future in futures.items()}
-
-
-def chunks(items: Sequence[Value], size: int) -> list[Sequence[Value]]:
-    """Consecutive runs of at most `size` items."""
-    return [items[start : start + size] for start in range(0, len(items), size)]

@@ -12,7 +12,7 @@ from protocols.benchmarks import synthetic_scenes
 from protocols.evaluation.fixed_support import Prompted
 from protocols.evaluation.predictions import margins
 from protocols.evaluation.results import now, versions
-from protocols.jobs import build
+from protocols.jobs.build import build_model
 from protocols.jobs.job import Model
 from protocols.options import REPEATS, Options
 from protocols.profiling.counters import OTHER, PeakMemory, macs_by_component
@@ -37,7 +37,7 @@ def new_profile(model: Model, benchmark: str, options: Options, repeats: int) ->
     """Measures the model on that benchmark's recipe, and writes the profile."""
     hardware, plan, path = Hardware.of(options), model.plan, _path(model, benchmark, options)
     with hardware.explaining_memory():
-        method: Method = build.blank(model).to(hardware.device).eval()
+        method: Method = build_model(model).to(hardware.device).eval()
         size, others = method.frame.size, method.unlabelled.count
         images = [_scene(number, size) for number in range(model.shots + others + hardware.batch_for(size))]
         supports, rest = images[: model.shots], [pixels for pixels, _ in images[model.shots :]]

@@ -1,19 +1,12 @@
 """Messages and progress bars. They go to standard error, which leaves standard output to the tables."""
 
-import os
 import sys
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from tqdm import tqdm
 
 from protocols.runtime import distributed
-
-Item = TypeVar("Item")
-Value = TypeVar("Value")
 
 
 def say(message: str) -> None:
@@ -42,23 +35,6 @@ def progress(label: str, total: int, unit: str, *, done: int = 0) -> Any:
         smoothing=0.05,
         disable=not (label and distributed.LEADS),
     )
-
-
-def in_threads(
-    label: str, items: Sequence[Item], work: Callable[[Item], Value], *, unit: str = "image", workers: int | None = None
-) -> Iterator[tuple[Item, Value]]:
-    """Each item with its outcome, in order and under a progress bar. An error drops the work that has not begun."""
-    workers = workers or min(16, os.cpu_count() or 1)
-    pool, waiting = ThreadPoolExecutor(workers), deque[Future[Value]]()
-    try:
-        with progress(label, len(items), unit) as bar:
-            for place, item in enumerate(items):
-                ahead = items[place + len(waiting) : place + 4 * workers]
-                waiting.extend(pool.submit(work, each) for each in ahead)
-                yield item, waiting.popleft().result()
-                bar.update()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def duration(seconds: float) -> str:

@@ -22,9 +22,9 @@ from torch import Tensor
 from protocols import checkpoints
 from protocols.episodes.sampler import draw_seed
 from protocols.jobs.checkpoint_lookup import Slot
-from protocols.pipeline.loader import chunks, prefetch, threads
 from protocols.runtime import distributed
 from protocols.runtime.console import progress
+from protocols.runtime.parallel import chunks, prefetch, thread_pool
 from protocols.training.datasets import Lessons
 from registry import UserError
 from registry.storage import discard_partial, write_text
@@ -115,7 +115,7 @@ class Trainer:
         batches = (distributed.share(list(islice(items, size))) for _ in range(self.step, self.steps))
         saved = tick = time.monotonic()
         with (
-            threads(self.hardware.workers) as pool,
+            thread_pool(self.hardware.workers) as pool,
             progress(label, self.steps, "step", done=self.step) as bar,
             _deferred_signals() as stopping,
         ):

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from methods.layers.cnn import CNN, CNNSettings
-from protocols.jobs import build
+from protocols.jobs.build import build_model
 from protocols.profiling.counters import macs_by_component
 from protocols.runtime.acceleration import accelerate
 from registry.network import Network, NetworkSettings, Task
@@ -86,7 +86,7 @@ def test_multiply_accumulates_are_preserved(name):
 
 
 def test_the_harness_applies_the_pass(bench):
-    method = build.blank(bench.job("proto").model).eval()
+    method = build_model(bench.job("proto").model).eval()
     ran = operations(lambda: method.encode(torch.rand(2, 3, 64, 64)))
     assert "gelu_" in ran
     assert "addmm" not in ran

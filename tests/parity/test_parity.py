@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from methods.layers.matching import resize
-from protocols.jobs import build
+from protocols.jobs.build import load_for_eval
 from protocols.pipeline.cache import FeatureCache
 from protocols.pipeline.encoder import Steps
 from protocols.pipeline.loader import Cast, Loaded, Use
@@ -61,7 +61,7 @@ def test_parity(case, bench, tmp_path):
     settings = {} if name == "fptrans" else {"size": size}
     if "vgg" in case:
         settings["scales"] = "60,30,15,8"  # PASCAL's, which enlarge this backbone's grid
-    method = build.final(bench.job(name, UNSET | settings, f"isaid-{shots}shot", checkpoint=str(file)).model)
+    method = load_for_eval(bench.job(name, UNSET | settings, f"isaid-{shots}shot", checkpoint=str(file)).model)
     if name == "fptrans":
         method.draw = lambda _: (torch.arange(1 + 5 * shots)[None].to(DEVICE), torch.zeros(1, 2, shots).to(DEVICE))
 
@@ -84,7 +84,7 @@ def test_fptrans_rebuilds_its_frozen_encoder_from_the_pretrained_weights(fptrans
     torch.save(
         {key: value for key, value in fptrans.items() if not key.startswith("original_")}, file := tmp_path / "f.pth"
     )
-    method = build.final(bench.job("fptrans", UNSET | {"weights": str(weights)}, checkpoint=str(file)).model)
+    method = load_for_eval(bench.job("fptrans", UNSET | {"weights": str(weights)}, checkpoint=str(file)).model)
     key = "blocks.10.mlp.fc2.weight"
     assert torch.equal(method.frozen.model.get_parameter(key), pretrained[key])
     assert torch.equal(method.encoder.model.get_parameter(key), fptrans[f"encoder.backbone.{key}"])

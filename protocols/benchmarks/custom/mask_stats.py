@@ -10,7 +10,7 @@ import numpy as np
 
 from protocols.data.label_map import NEAR, has_shades, regions, run_roles
 from protocols.data.masks import Mask, count_values, decode, to_channels
-from protocols.runtime.console import in_threads
+from protocols.runtime.parallel import parallel_map
 from registry import IGNORE
 from registry.storage import Memo, stamp
 
@@ -72,7 +72,7 @@ def _sums(masks: Sequence[Any], *, indexed: bool) -> dict[str, Counter[Any]]:
     if files and (kept := (memo := Memo("masks", [files, indexed])).get()):
         return sums | {name: Counter({tuple(k) if name == "pairs" else k: n for k, n in kept[name]}) for name in kept}
     label = "Reading the masks" if files else ""
-    for _, counts in in_threads(label, masks, lambda mask: _inspect(decode(mask) if files else mask, indexed)):
+    for _, counts in parallel_map(label, masks, lambda mask: _inspect(decode(mask) if files else mask, indexed)):
         for name, counter in counts.items():
             sums[name].update({key: n / len(masks) for key, n in counter.items()} if name == "shares" else counter)
     if files:
