@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 HEADER_KEY = "fssbench"
+WEIGHTS = "weights.safetensors"
+SNAPSHOT = "resume.safetensors"
 
 
 class Header(Stored):
@@ -59,6 +62,29 @@ class Training(Header):
     seen_images: tuple[str, ...] | None = None
     seed: int
     hardware: str = ""
+
+
+@dataclass(frozen=True)
+class CheckpointDir:
+    """The folder that a training writes into, and the header that its checkpoint gets."""
+
+    folder: Path
+    header: Training
+
+    @property
+    def weights(self) -> Path:
+        """The finished checkpoint."""
+        return self.folder / WEIGHTS
+
+    @property
+    def snapshot(self) -> Path:
+        """The state that an unfinished training resumes from."""
+        return self.folder / SNAPSHOT
+
+    @property
+    def log(self) -> Path:
+        """The losses of each step."""
+        return self.folder / "loss.csv"
 
 
 def save(path: Path, tensors: Mapping[str, "Tensor"], header: Header) -> None:

@@ -40,7 +40,7 @@ CODES = """
 import sys
 from protocols.experiment import method_names
 from protocols.jobs.config import make_plan
-from protocols.episodes.protocol import Terms
+from protocols.episodes.protocol_data import Terms
 from registry import METHODS
 
 for name in method_names(sys.argv[2:]):

@@ -4,7 +4,8 @@ import pytest
 
 from protocols.benchmark import Rules
 from protocols.episodes.protocol import Protocol
-from protocols.episodes.sampler import Sampler, shuffled
+from protocols.episodes.sampler import Sampler
+from protocols.runtime.seeding import shuffled
 from registry.episodes import Episode
 
 AREAS = {f"a{n}": {1: 3000} for n in range(8)} | {f"b{n}": {2: 2048, 1: 5} for n in range(7)} | {"tiny": {1: 2047}}

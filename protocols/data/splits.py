@@ -140,6 +140,21 @@ class Index:
         """Identifies the split's content, wherever it lies."""
         return digest([self.images, self.labels])
 
+    def groups(self, scenes: Mapping[str, str]) -> dict[str, str]:
+        """Returns a key for each image, which it shares with its copies and the other tiles of their scenes."""
+        parents: dict[str, str] = {}
+
+        def root(key: str) -> str:
+            while (parent := parents.get(key, key)) != key:
+                parents[key] = parents.get(parent, parent)
+                key = parent
+            return key
+
+        for name, pixels in self.pixels.items():
+            if name in scenes:
+                parents[root(pixels)] = root(f"scene {scenes[name]}")
+        return {name: root(pixels) for name, pixels in self.pixels.items()}
+
     @classmethod
     def of(cls, split: Split, *, skip: bool = False) -> "Index":
         """Indexes the files that are new or have changed since the last run; the rest come from the cache folder.

@@ -2,17 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
-from protocols.benchmarks.custom.scene_split import linked
+from protocols.episodes.protocol_data import ProtocolData
 from protocols.episodes.sampler import Sampler
 from protocols.runtime.console import say_once
 from registry import UserError
 from registry.episodes import EpisodeList
 from registry.results import ProtocolFacts
-
-if TYPE_CHECKING:
-    from protocols.episodes.protocol import Protocol
 
 ClassPairs = tuple[tuple[str, str], ...]
 """The (data set, class) names by which checkpoints remember what they have seen."""
@@ -35,7 +31,7 @@ class Fold:
         skipped_images: Likewise, test images.
     """
 
-    protocol: "Protocol"
+    protocol: ProtocolData
     number: int
     novel: tuple[int, ...]
     base: tuple[int, ...]
@@ -58,7 +54,7 @@ class Fold:
             )
         areas = {name: areas for name, areas in test.areas.items() if name not in self.skipped_images}
         classes = [label for label in self.tested if label not in self.skipped_classes]
-        keys = linked(test, scenes) if scenes else test.pixels
+        keys = test.groups(scenes)
         return Sampler(areas, classes, protocol.shots, protocol.rules, keys.__getitem__, test.pixels.__getitem__)
 
     @cached_property

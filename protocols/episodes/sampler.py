@@ -1,29 +1,16 @@
 """Draws episodes.
 
 An episode is a pure function of the data, the rules, a stream's name and its number. So a longer list starts with a
-shorter one, and training resumes anywhere. The only source of chance is `random.Random.random`, whose values Python
-promises to keep across versions.
+shorter one, and training resumes anywhere.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
-from random import Random
-from typing import TypeVar
 
 from protocols.benchmark import Rules
+from protocols.runtime.seeding import draw_seed, shuffled
 from registry.episodes import Episode
-
-Item = TypeVar("Item")
-
-
-def shuffled(items: Sequence[Item], seed: str) -> Iterator[Item]:
-    """The items in a seeded random order, at a constant cost for each one taken (Fisher–Yates, lazily)."""
-    random, moved = Random(seed), dict[int, int]()
-    for place in range(len(items)):
-        pick = place + int(random.random() * (len(items) - place))
-        yield items[moved.get(pick, pick)]
-        moved[pick] = moved.get(place, place)
 
 
 class Cycle:
@@ -38,11 +25,6 @@ class Cycle:
         if self._current[0] != lap:
             self._current = lap, list(shuffled(self.names, f"{self.stream}/lap/{lap}"))
         return self._current[1][place]
-
-
-def draw_seed(*parts: object) -> int:
-    """A 48-bit seed that depends on the parts alone."""
-    return int(Random("/".join(map(str, parts)).encode(errors="surrogatepass")).random() * 2**48)
 
 
 class Sampler:

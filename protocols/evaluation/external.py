@@ -10,8 +10,7 @@ import numpy as np
 from protocols.data.images import write_image
 from protocols.data.masks import count_values, decode, spell_value
 from protocols.episodes.fold import Fold
-from protocols.evaluation.results import provenance, result_path, save_result
-from protocols.jobs.job import SCORING_REVISION
+from protocols.evaluation.results import SCORING_REVISION, provenance, result_path, save_result
 from protocols.runtime.parallel import parallel_map
 from registry import UserError
 from registry.episodes import Episode, EpisodeList

@@ -17,6 +17,8 @@ from registry.metrics import Counts, score
 from registry.results import ModelFacts, Provenance, Result
 from registry.storage import digest, file_digest, slug
 
+SCORING_REVISION = 1
+"""Part of every result's identity. Raise it with any change to the harness that moves a given model's score."""
 LIBRARIES = ("fssbench", "torch", "timm", "numpy", "pillow", "scikit-image", "opencv-python-headless")
 
 

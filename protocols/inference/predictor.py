@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from protocols.episodes.protocol import MAX_SHOTS, Terms
+from protocols.episodes.protocol import MAX_SHOTS
+from protocols.episodes.protocol_data import Terms
 from protocols.experiment import check_known, method_names
 from protocols.inference.rasters import Raster, Reading, Window, opened
 from protocols.inference.supports import Source, Support, support_masks

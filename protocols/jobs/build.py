@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from protocols import checkpoints
-from protocols.jobs.checkpoint_lookup import Slot
+from protocols.jobs.checkpoint_lookup import StageCheckpoint
 from protocols.jobs.config import StagePlan
 from protocols.jobs.imported_checkpoint import import_checkpoint
 from protocols.jobs.job import Model
@@ -36,7 +36,7 @@ def load_pretrained(network: Any) -> Any:
     return network
 
 
-def load_stages(model: Model, finished: Sequence[Slot], stage: StagePlan | None = None) -> Method:
+def load_stages(model: Model, finished: Sequence[StageCheckpoint], stage: StagePlan | None = None) -> Method:
     """The method as those stages leave it, for the next `stage` or for scoring.
 
     Pretrained weights are fetched only if no checkpoint replaces them.
@@ -56,7 +56,7 @@ def load_stages(model: Model, finished: Sequence[Slot], stage: StagePlan | None 
     return method
 
 
-def load_for_eval(model: Model, finished: Sequence[Slot] = ()) -> Method:
+def load_for_eval(model: Model, finished: Sequence[StageCheckpoint] = ()) -> Method:
     """The method as it is scored: with the user's checkpoint, or else after those stages."""
     if model.checkpoint is None:
         return load_stages(model, finished)

@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from protocols.checkpoints import Training
+from protocols.checkpoints import SNAPSHOT, WEIGHTS, CheckpointDir, Training
 from protocols.episodes.fold import Fold
 from protocols.jobs.config import Plan, StagePlan, identifying
 from protocols.options import Options
@@ -17,42 +17,15 @@ from registry.storage import digest, file_digest, slug
 TRAINING_REVISION = 1
 """Part of every checkpoint's identity. Raise it with any change to the harness that moves what a recipe learns."""
 
-WEIGHTS = "weights.safetensors"
-SNAPSHOT = "resume.safetensors"
-
 
 @dataclass(frozen=True)
-class Slot:
-    """The folder of one stage's training, named after all that decides its weights."""
+class StageCheckpoint(CheckpointDir):
+    """The folder of one stage's training, named after all that decides its weights, with the stage's settings."""
 
-    folder: Path
     plan: StagePlan
-    header: Training
-    fold: Fold
-
-    def seen_images(self) -> tuple[str, ...]:
-        """Returns the pixel digests of the images that this stage, or one before it, may see."""
-        episodic_only = self.plan.episodic and len(self.header.stages) == 1
-        names = self.fold.train_pools.names if episodic_only else self.fold.training_images
-        return tuple(sorted({self.fold.protocol.train.pixels[name] for name in names}))
-
-    @property
-    def weights(self) -> Path:
-        """The finished checkpoint."""
-        return self.folder / WEIGHTS
-
-    @property
-    def snapshot(self) -> Path:
-        """The state that an unfinished training resumes from."""
-        return self.folder / SNAPSHOT
-
-    @property
-    def log(self) -> Path:
-        """The losses of each step."""
-        return self.folder / "loss.csv"
 
 
-def slots_of(plan: Plan, fold: Fold, seed: int, judged_on: EpisodeList, options: Options) -> Iterator[Slot]:
+def slots_of(plan: Plan, fold: Fold, seed: int, judged_on: EpisodeList, options: Options) -> Iterator[StageCheckpoint]:
     """Each stage's slot. A stage is identified by the weights before it, so this ends at one that is unfinished.
 
     Args:
@@ -100,7 +73,7 @@ def slots_of(plan: Plan, fold: Fold, seed: int, judged_on: EpisodeList, options:
             images=len(protocol.train.areas),
             seed=seed,
         )
-        yield (slot := Slot(folder, stage, header, fold))
+        yield (slot := StageCheckpoint(folder, header, stage))
         if not slot.weights.exists():
             return
         previous = file_digest(slot.weights)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from protocols.checkpoints import Training
-from protocols.episodes.protocol import Terms
+from protocols.episodes.protocol_data import Terms
 from registry import METHODS, UserError
 from registry.errors import unknown
 from registry.extras import MMSEG_PREFIX

@@ -7,16 +7,13 @@ from typing import Literal, NamedTuple
 
 from protocols.checkpoints import Training
 from protocols.episodes.fold import Fold
-from protocols.evaluation.results import result_path
-from protocols.jobs.checkpoint_lookup import Slot, slots_of
+from protocols.evaluation.results import SCORING_REVISION, result_path
+from protocols.jobs.checkpoint_lookup import StageCheckpoint, slots_of
 from protocols.jobs.config import Plan, identifying
 from protocols.options import Options
 from registry.episodes import EpisodeList
 from registry.examples import examples_path
 from registry.storage import digest, file_digest, slug
-
-SCORING_REVISION = 1
-"""Part of every result's identity. Raise it with any change to the harness that moves a given model's score."""
 
 
 class Model(NamedTuple):
@@ -77,7 +74,7 @@ class Job:
             return "checkpoint" if self.header else "imported"
         return "trained" if self.plan.stages else "untrained" if self.plan.recipe else "training-free"
 
-    def slots(self) -> Iterator[Slot]:
+    def slots(self) -> Iterator[StageCheckpoint]:
         """Each stage's slot, as far as the first that is unfinished."""
         return slots_of(self.plan, self.fold, self.train_seed, self.lists[0], self.options)
 

@@ -1,11 +1,12 @@
 """Does the work that jobs still need: trains each stage, then scores."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from protocols.evaluation.evaluator import evaluate
 from protocols.jobs.build import build_model, load_pretrained, load_stages
-from protocols.jobs.checkpoint_lookup import Slot
+from protocols.jobs.checkpoint_lookup import StageCheckpoint
 from protocols.jobs.examples import save_examples
 from protocols.jobs.job import Job
 from protocols.jobs.preflight import rehearse
@@ -40,7 +41,7 @@ def execute(jobs: Sequence[Job], options: Options) -> None:
 
 
 def _finish(job: Job, hardware: Hardware, *, wait: bool) -> None:
-    finished: list[Slot] = []
+    finished: list[StageCheckpoint] = []
     for slot in job.slots():
         if not distributed.led(slot.weights.exists):
             with exclusive(slot.folder / ".lock", job, wait=wait):
@@ -51,7 +52,7 @@ def _finish(job: Job, hardware: Hardware, *, wait: bool) -> None:
     distributed.led(lambda: save_examples(job, hardware) if job.lacks_examples else None)
 
 
-def _train(job: Job, slot: Slot, finished: Sequence[Slot], hardware: Hardware) -> None:
+def _train(job: Job, slot: StageCheckpoint, finished: Sequence[StageCheckpoint], hardware: Hardware) -> None:
     fold, plan, judge = job.fold, slot.plan, None
     if plan.episodic:
         network = load_stages(job.model, finished, plan)
@@ -63,7 +64,11 @@ def _train(job: Job, slot: Slot, finished: Sequence[Slot], hardware: Hardware) -
         network = load_pretrained(build_model(job.model, plan))
     trainer = Trainer(lessons_for(network.to(hardware.device), fold, plan.stage, job.train_seed, hardware))
     stage = f" ({plan.name})" if len(job.plan.stages) > 1 else ""
-    trainer.run(slot, f"Training {job}{stage}", judge)
+    names = fold.train_pools.names if plan.episodic and not finished else fold.training_images
+    seen = tuple(sorted({fold.protocol.train.pixels[name] for name in names}))
+    trainer.run(
+        replace(slot, header=slot.header.model_copy(update={"seen_images": seen})), f"Training {job}{stage}", judge
+    )
     say(f"Saved {slot.weights}")
 
 

@@ -4,8 +4,7 @@ import glob
 from pathlib import Path
 
 from protocols import checkpoints
-from protocols.checkpoints import Training
-from protocols.jobs.checkpoint_lookup import SNAPSHOT
+from protocols.checkpoints import SNAPSHOT, Training
 from protocols.jobs.config import Plan
 from protocols.options import Options
 from registry import UserError

@@ -5,8 +5,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from protocols.data.splits import Split
-from protocols.episodes.sampler import Sampler, draw_seed
+from protocols.episodes.sampler import Sampler
 from protocols.pipeline.transforms import Augmentation
+from protocols.runtime.seeding import draw_seed
 from registry.episodes import Episode
 from registry.method import Method, Unlabelled
 

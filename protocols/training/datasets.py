@@ -9,13 +9,14 @@ import numpy as np
 from torch import Tensor
 
 from protocols.episodes.fold import Fold
-from protocols.episodes.sampler import Cycle, draw_seed
+from protocols.episodes.sampler import Cycle
 from protocols.pipeline.cache import FeatureCache
 from protocols.pipeline.disk_spill import SpillingCache
 from protocols.pipeline.encoder import Steps, to_device, to_images
 from protocols.pipeline.loader import Cast, Loaded, Loader, Use
 from protocols.pipeline.transforms import Augmentation, Pair
 from protocols.runtime.device import Hardware
+from protocols.runtime.seeding import draw_seed
 from registry import IGNORE, UserError
 from registry.method import Method, Target
 from registry.network import Network, Segmenter

@@ -20,11 +20,10 @@ import torch
 from torch import Tensor
 
 from protocols import checkpoints
-from protocols.episodes.sampler import draw_seed
-from protocols.jobs.checkpoint_lookup import Slot
 from protocols.runtime import distributed
 from protocols.runtime.console import progress
 from protocols.runtime.parallel import chunks, prefetch, thread_pool
+from protocols.runtime.seeding import draw_seed
 from protocols.training.datasets import Lessons
 from registry import UserError
 from registry.storage import discard_partial, write_text
@@ -99,7 +98,7 @@ class Trainer:
         self.step += 1
         return losses
 
-    def run(self, slot: Slot, label: str, judge: Callable[[], float] | None = None) -> None:
+    def run(self, slot: checkpoints.CheckpointDir, label: str, judge: Callable[[], float] | None = None) -> None:
         """Trains to the end, from the slot's snapshot if it has one, and writes its checkpoint.
 
         Args:
@@ -143,10 +142,9 @@ class Trainer:
                     raise KeyboardInterrupt
         distributed.led(lambda: self._finish(slot))
 
-    def _finish(self, slot: Slot) -> None:
+    def _finish(self, slot: checkpoints.CheckpointDir) -> None:
         self._write_log(slot)
-        facts = {"hardware": f"{self.hardware.name}, {self.precision}", "seen_images": slot.seen_images()}
-        header = slot.header.model_copy(update=facts)
+        header = slot.header.model_copy(update={"hardware": f"{self.hardware.name}, {self.precision}"})
         checkpoints.save(slot.weights, self.best_state or self.network.state_dict(), header)
         slot.snapshot.unlink(missing_ok=True)
 
@@ -193,7 +191,7 @@ class Trainer:
         adam = torch.optim.Adam if stage.optimiser == "adam" else torch.optim.AdamW
         return adam(groups, stage.lr, weight_decay=stage.weight_decay, fused=True)
 
-    def _snapshot(self, slot: Slot) -> None:
+    def _snapshot(self, slot: checkpoints.CheckpointDir) -> None:
         tensors = {f"network/{key}": value for key, value in self.network.state_dict().items()}
         tensors |= {f"best/{key}": value for key, value in self.best_state.items()}
         for number, state in self.optimiser.state_dict()["state"].items():
@@ -203,7 +201,7 @@ class Trainer:
             slot.snapshot, tensors, Position(step=self.step, scaler=self.scaler.state_dict(), best=self.best_score)
         )
 
-    def _resume(self, slot: Slot) -> None:
+    def _resume(self, slot: checkpoints.CheckpointDir) -> None:
         position = Position.of(slot.snapshot)
         groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in checkpoints.read_tensors(slot.snapshot).items():
@@ -223,7 +221,7 @@ class Trainer:
         if slot.log.exists():
             self.log = list(csv.DictReader(io.StringIO(slot.log.read_text("utf-8"))))[: self.step]
 
-    def _write_log(self, slot: Slot) -> None:
+    def _write_log(self, slot: checkpoints.CheckpointDir) -> None:
         text = io.StringIO()
         writer = csv.DictWriter(
             text, list(dict.fromkeys(name for row in self.log for name in row)), lineterminator="\n"

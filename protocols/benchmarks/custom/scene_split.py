@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from protocols.benchmark import Rules
 from protocols.data.images import SUFFIXES
 from protocols.data.splits import Index
-from protocols.episodes.sampler import draw_seed
+from protocols.runtime.seeding import draw_seed
 from registry import UserError
 
 WINDOW = re.compile(r"(.+)_(\d+)_(\d+)_(\d+)_(\d+)")
@@ -40,29 +40,13 @@ def scenes_of(names: Collection[str], pattern: str | None = None) -> dict[str, s
     return scenes
 
 
-def linked(index: Index, scenes: Mapping[str, str]) -> dict[str, str]:
-    """Returns a key for each image, which it shares with its copies and the other tiles of their scenes."""
-    parents: dict[str, str] = {}
-
-    def root(key: str) -> str:
-        while (parent := parents.get(key, key)) != key:
-            parents[key] = parents.get(parent, parent)
-            key = parent
-        return key
-
-    for name, pixels in index.pixels.items():
-        if name in scenes:
-            parents[root(pixels)] = root(f"scene {scenes[name]}")
-    return {name: root(pixels) for name, pixels in index.pixels.items()}
-
-
 def held_out(index: Index, scenes: Mapping[str, str], share: float, seed: int) -> set[str]:
     """Returns the images of a seeded share of the scenes. Each goes by its rarest class, so both sides get each."""
     large = Rules().min_area  # not the rule in force, which must not move images between the splits
     usable = {name: [c for c in areas if areas[c] >= large] or [*areas] for name, areas in index.areas.items()}
     counts = Counter(label for labels in usable.values() for label in labels)
     members, strata = defaultdict(list), defaultdict(list)
-    for name, key in linked(index, scenes).items():
+    for name, key in index.groups(scenes).items():
         members[key].append(name)
     for key, names in members.items():
         labels = (label for name in (names if scenes else names[-1:]) for label in usable[name])
