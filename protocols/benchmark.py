@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 from pydantic import Field, PositiveInt
 
 from protocols.data.masks import Colours
+from protocols.data.preparation import Piece
 from protocols.data.splits import Index, Split
 from registry import IGNORE
 from registry.records import Record
@@ -88,6 +89,8 @@ class Benchmark(ABC):
         recipes_of: The benchmark whose recipes methods use on it, if not its own.
         source: For a cross-domain benchmark, the one whose folds, training data and models it takes.
         definition: For a user's benchmark, the digest of its classes, folds and rules, which an edit changes.
+        prepared_as: The name by which `fssbench prepare` makes its data, if it can.
+        downloads: The address and the MD5 sum of each of the publisher's files, where those need no login.
     """
 
     title: str
@@ -104,10 +107,16 @@ class Benchmark(ABC):
     recipes_of: str = ""
     source: "Benchmark | None" = None
     definition: str = ""
+    prepared_as: str = ""
+    downloads: Mapping[str, str] = MappingProxyType({})
 
     @abstractmethod
     def split(self, data: Path, part: Part) -> Split:
         """Lists a split, given the data set's folder or a folder that holds data sets by name."""
+
+    def prepare_tasks(self, raw: Path, *, skip: bool) -> list[Piece]:
+        """Returns the work that makes its data from the publisher's files in `raw`, less unpaired ones if `skip`."""
+        return []
 
     def under(self, rules: Rules) -> Self:
         """A copy that follows those rules."""

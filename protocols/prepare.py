@@ -8,19 +8,17 @@ from typing import Any
 
 from protocols.arguments import add_options, new_parser, perform
 from protocols.options import Options
-from registry import UserError
+from registry import BENCHMARKS, UserError
 from registry.errors import unknown
 
-BENCHMARK_OF = {
-    "isaid": "isaid",
-    "isaid512": "isaid512",
-    "pascal": "pascal",
-    "coco": "coco",
-    "fss1000": "pascal2fss1000",
-    "xray": "pascal2xray",
-    "deepglobe": "pascal2deepglobe",
-}
-"""The data sets, and the benchmark that tests on each."""
+
+def _preparable() -> dict[str, str]:
+    """Returns the name of each data set that can be prepared, with the benchmark that tests on it."""
+    return {
+        vars(cls)["prepared_as"]: name
+        for name in BENCHMARKS.entries
+        if "prepared_as" in vars(cls := BENCHMARKS.get(name))
+    }
 
 
 def prepare(
@@ -36,7 +34,7 @@ def prepare(
     """Cuts, copies or unpacks a data set. A second call does only what is missing or has changed.
 
     Args:
-        dataset: A key of `BENCHMARK_OF`.
+        dataset: Its name, or its benchmark's.
         source: The publisher's folders or archives.
         to: A new folder, or one that an earlier call filled; by default the data set's name in the data folder.
         download: Whether to fetch the publisher's archives, in place of a `source`.
@@ -47,18 +45,18 @@ def prepare(
     Returns:
         The folder, for `data`.
     """
-    from protocols.data import downloads, preparation, tiling
+    from protocols.data import downloads, preparation
     from protocols.runtime.console import say
 
-    dataset = next((name for name, benchmark in BENCHMARK_OF.items() if benchmark == dataset), dataset)
-    if dataset not in BENCHMARK_OF:
-        raise unknown("data set", dataset, BENCHMARK_OF)
+    names = _preparable()
+    if dataset not in (*names, *names.values()):
+        raise unknown("data set", dataset, names)
+    benchmark = BENCHMARKS.get(names.get(dataset, dataset))()
+    dataset = benchmark.prepared_as
     if bool(source) == (download := download or bool(mirror)):
         raise UserError("Give either --from, with the folder of the publisher's files, or --download.")
-    if download and dataset not in downloads.DOWNLOADS:
+    if download and not benchmark.downloads:
         raise UserError(f"{dataset} has no stable public address. Download it yourself, and pass its folder as --from.")
-    cutters = {"isaid": tiling.isaid_pieces, "isaid512": tiling.isaid_pieces, "deepglobe": tiling.deepglobe_pieces}
-    pieces_in = cutters.get(dataset, downloads.release_pieces)
     folder = Path(to or Options().data / dataset).expanduser().absolute()
     fetched, pieces = folder / ".downloads", []
     if source:
@@ -67,10 +65,10 @@ def prepare(
             raise UserError(f"--from {raw} is not a folder. Give the one that holds the publisher's files.")
         if folder.resolve().is_relative_to(raw.resolve()):
             raise UserError(f"--to {folder} lies in --from {raw}, which is never changed. Give a folder outside it.")
-        pieces = pieces_in(dataset, raw, skip=skip_unpaired)
+        pieces = benchmark.prepare_tasks(raw, skip=skip_unpaired)
     with preparation.filling(folder, dataset):
-        if download and not preparation.holds(folder, [url.rpartition("/")[2] for url in downloads.DOWNLOADS[dataset]]):
-            pieces = pieces_in(dataset, downloads.download(dataset, fetched, mirror), skip=False)
+        if download and not preparation.holds(folder, [url.rpartition("/")[2] for url in benchmark.downloads]):
+            pieces = benchmark.prepare_tasks(downloads.download(benchmark.downloads, fetched, mirror), skip=False)
         threads = max(1, Options().workers if workers is None else workers)
         written = preparation.fill(folder, pieces, f"Preparing {dataset}", threads)
     if download:
@@ -83,7 +81,7 @@ def _command(**arguments: Any) -> None:
     from protocols.check import check
 
     folder = prepare(**arguments)
-    benchmark = BENCHMARK_OF.get(arguments["dataset"], arguments["dataset"])
+    benchmark = _preparable().get(arguments["dataset"], arguments["dataset"])
     skip = {"protocol.unpaired": "skip"} if arguments.get("skip_unpaired") else {}
     checked = check(f"{benchmark}-1shot", data=folder, settings=skip)
     print(checked.report)
@@ -94,7 +92,7 @@ def _command(**arguments: Any) -> None:
 def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.prepare") -> int:
     """The command line."""
     parser = new_parser(program, __doc__)
-    parser.add_argument("dataset", help=", ".join(BENCHMARK_OF))
+    parser.add_argument("dataset", help=", ".join(_preparable()))
     parser.add_argument("--from", dest="source", metavar="RAW", help="the publisher's folders or archives")
     parser.add_argument(
         "--to", metavar="FOLDER", help="where it goes (default: the data set's name in the data folder)"

@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from protocols.data import downloads, tiling
+from protocols.benchmarks.isaid import ISaid, ISaid512
+from protocols.benchmarks.pascal import Pascal
 from protocols.data.images import read_image
+from protocols.data.preparation import tile_origins
 from protocols.episodes.protocol import Protocol
 from protocols.prepare import main, prepare
 from registry import UserError
@@ -27,7 +29,7 @@ def scenes(tmp_path):
 
 
 def test_tiles_start_as_in_the_release():
-    assert [tiling.origins(length, 256, 206) for length in (100, 256, 462, 463, 700)] == [
+    assert [tile_origins(length, 256, 206) for length in (100, 256, 462, 463, 700)] == [
         [0], [0], [0, 206], [0, 206, 207], [0, 206, 412, 444],
     ]  # fmt: skip
 
@@ -47,23 +49,23 @@ def test_r2nets_tiles_all_hold_a_class_and_empty_ones_from_before_are_removed(sc
     labels[0, 0] = 1
     layouts.save(next(scenes.glob("val/Semantic_masks/images/*")), labels)
     with monkeypatch.context() as patch:
-        patch.setitem(tiling.ISAID_TILES, "isaid512", (512, 512, 0))
-        patch.setitem(tiling.REVISIONS, "isaid512", 0)
+        patch.setattr(ISaid512, "tile_area", 0)
+        patch.setattr(ISaid512, "revision", 0)
         assert len(Protocol("isaid512-1shot", prepare("isaid512", scenes, tmp_path / "tiles"), {}).test.areas) == 2
     tiles = Protocol("isaid512-1shot", prepare("isaid512", scenes, tmp_path / "tiles"), {}).test
     assert tiles.areas == {"P0003_0_512_0_512": {1: 1}}
 
 
 def test_a_stopped_preparation_is_refused_and_then_finished(scenes, tmp_path, monkeypatch):
-    cut, to = tiling._cut_isaid, tmp_path / "tiles"
+    cut, to = ISaid._cut, tmp_path / "tiles"
 
-    def failing(files, part, *rest):
+    def failing(self, files, part, *rest):
         if part == "val":
             raise KeyboardInterrupt
-        return cut(files, part, *rest)
+        return cut(self, files, part, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(tiling, "_cut_isaid", failing)
+        patch.setattr(ISaid, "_cut", failing)
         assert main(["isaid", "--from", str(scenes), "--to", str(to)]) == 130
     with pytest.raises(UserError, match="only partly prepared"):
         _ = Protocol("isaid-1shot", to, {}).train
@@ -163,7 +165,7 @@ def test_a_download_is_checked_unpacked_and_not_repeated(server, published, tmp_
         for name, kind in (("VOCdevkit", "tar"), ("benchmark_RELEASE", "gztar"))
     ]
     sums = {f"{address}/{file.name}": hashlib.md5(file.read_bytes()).hexdigest() for file in archives}
-    monkeypatch.setitem(downloads.DOWNLOADS, "pascal", sums)
+    monkeypatch.setattr(Pascal, "downloads", sums)
     assert "404" in refusal(capsys, "pascal", "--mirror", f"{address}/elsewhere", "--to", to)
     whole = archives[1].read_bytes()
     archives[1].write_bytes(whole[:-9])

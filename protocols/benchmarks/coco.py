@@ -5,7 +5,9 @@ from pathlib import Path
 from protocols.benchmark import Benchmark, Known, Part, divide
 from protocols.benchmarks import pascal
 from protocols.data.coco_json import Instances, InstanceSplit
+from protocols.data.downloads import release_tasks
 from protocols.data.layout import listed_pairs, locate, released_list, roots
+from protocols.data.preparation import Piece
 from protocols.data.splits import Split
 from registry import BENCHMARKS, UserError
 from registry.errors import NoData
@@ -25,6 +27,12 @@ PASCAL_NAMES = {"airplane": "aeroplane", "motorcycle": "motorbike", "couch": "so
 """The classes that PASCAL has under another name."""
 
 FOLDERS = ("coco", "coco2014", "mscoco", "mscoco2014")
+CONTENTS = ("annotations", "train2014", "val2014", "train2017", "val2017", "images", "lists")
+DOWNLOADS = {
+    "http://images.cocodataset.org/annotations/annotations_trainval2014.zip": "0a379cfc70b0e71301e0f377548639bd",
+    "http://images.cocodataset.org/zips/val2014.zip": "a3d79f5ed8d289b7a7554ce06a5782b3",
+    "http://images.cocodataset.org/zips/train2014.zip": "0da8c0bd3d6becc4dcb32757491aca88",
+}
 HOW_TO_GET = "`fssbench prepare coco --download` fetches COCO 2014."
 
 
@@ -39,6 +47,11 @@ class Coco(Benchmark):
     known = Known(82_081, 40_137)
     episodes = 5000
     size = 480
+    prepared_as = "coco"
+    downloads = DOWNLOADS
+
+    def prepare_tasks(self, raw: Path, *, skip: bool) -> list[Piece]:
+        return release_tasks(raw, FOLDERS, CONTENTS)
 
     def split(self, data: Path, part: Part) -> Split:
         places, skip = roots(data, *FOLDERS), self.rules.unpaired == "skip"

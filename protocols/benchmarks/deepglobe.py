@@ -1,11 +1,18 @@
 """PASCAL to DeepGlobe, in PATNet's layout."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from functools import partial
+from itertools import product
 from pathlib import Path
+
+import numpy as np
 
 from protocols.benchmark import Part
 from protocols.benchmarks.pascal import FromPascal
+from protocols.data.images import read_image, write_image
 from protocols.data.layout import by_stem, image_files, paired, roots
+from protocols.data.masks import count_values
+from protocols.data.preparation import SKIP_FLAG, Piece, check_sizes
 from protocols.data.splits import BinarySplit, Split
 from registry import BENCHMARKS, UserError
 
@@ -20,6 +27,7 @@ TABLE = (
 )
 CLASSES = {label: name for label, (name, _) in enumerate(TABLE, 1)}
 IMAGES, MASKS = "{}/test/origin", "{}/test/groundtruth"
+TILE, RAREST_SHARE = 408, 0.048
 
 
 @BENCHMARKS.register("pascal2deepglobe")
@@ -28,6 +36,7 @@ class DeepGlobe(FromPascal):
 
     title = "PASCAL to DeepGlobe"
     classes = CLASSES
+    prepared_as = "deepglobe"
 
     def split(self, data: Path, part: Part) -> Split:
         for root in roots(data, "deepglobe"):
@@ -46,3 +55,34 @@ class DeepGlobe(FromPascal):
 
     def scenes(self, names: Collection[str]) -> dict[str, str]:
         return {name: name.partition("/")[2].partition("_")[0] for name in names}
+
+    def prepare_tasks(self, raw: Path, *, skip: bool) -> list[Piece]:
+        for folder in reversed(roots(raw, "deepglobe", "land-train", "train")):  # only the training set has masks
+            images, masks = (
+                by_stem({name: file for name, file in image_files(folder).items() if file.stem.endswith(tail)}, tail)
+                for tail in ("_sat", "_mask")
+            )
+            if scenes := paired(images, masks, skip=skip, option=SKIP_FLAG):
+                return [Piece(scene, pair, partial(_cut, pair, scene)) for scene, pair in scenes.items()]
+        raise UserError(
+            f"No DeepGlobe scenes in {raw}: expected <id>_sat.jpg and <id>_mask.png there or in train/. Download the "
+            "land-cover training set (http://deepglobe.org), and unpack it."
+        )
+
+
+def _cut(files: tuple[Path, Path], scene: str, to: Path) -> Iterator[Path]:
+    pixels, painted = (read_image(file, scene=True) for file in files)
+    bright = (painted >= 128).view(np.uint8)  # the organisers' rule, as the masks are slightly compressed
+    codes = bright[..., 0] * 4 + bright[..., 1] * 2 + bright[..., 2]
+    check_sizes(files, pixels.shape, codes.shape)
+    labels = {np.dot(colour, (4, 2, 1)) // 255: label for label, (_, colour) in enumerate(TABLE, 1)}
+    if count_values(codes).keys() - {0, *labels}:
+        raise UserError(f"{files[1]} has the colour (255, 0, 0), which is no class's. Repair the mask.")
+    for row, column in product(*(range(length // TILE) for length in codes.shape)):
+        window = np.s_[row * TILE : (row + 1) * TILE, column * TILE : (column + 1) * TILE]
+        areas = count_values(codes[window])
+        if len(areas) > 1 and min(areas.values()) > RAREST_SHARE * TILE**2:
+            for code in areas.keys() & labels.keys():
+                images, masks = (to / folder.format(labels[code]) for folder in (IMAGES, MASKS))
+                yield write_image(images / f"{scene}_{row}{column}.jpg", pixels[window])
+                yield write_image(masks / f"{scene}_{row}{column}.png", (codes[window] == code) * np.uint8(255))

@@ -8,7 +8,9 @@ import numpy as np
 
 from protocols.benchmark import Known, Part, Rules, number_classes
 from protocols.benchmarks.pascal import FromPascal
+from protocols.data.downloads import copy_tasks, names_in_zip
 from protocols.data.layout import by_stem, image_files, paired, read_names, roots
+from protocols.data.preparation import Piece
 from protocols.data.splits import BinarySplit, Split
 from registry import BENCHMARKS, UserError
 from registry.labels import resize_labels
@@ -82,6 +84,7 @@ class Fss1000(FromPascal):
     rules: FssRules = FssRules(min_area=1, score_size=400)
     known = Known(test=2400)
     episodes = 2400
+    prepared_as = "fss1000"
 
     def under(self, rules: Rules) -> Self:
         changed = super().under(rules)
@@ -91,6 +94,12 @@ class Fss1000(FromPascal):
             changed.classes = number_classes(names)
             changed.known = self.known if tuple(names) == NAMES else Known()
         return changed
+
+    def prepare_tasks(self, raw: Path, *, skip: bool) -> list[Piece]:
+        folders = [folder for place in roots(raw, *FOLDERS) for folder in sorted(place.glob("[!.]*/"))]
+        classes = [folder for folder in folders if any(folder.glob("[0-9]*.[jJ][pP][gG]"))]
+        expected = "a folder for each class"
+        return copy_tasks(raw, classes, lambda file: not classes and {"1.jpg", "1.png"} <= names_in_zip(file), expected)
 
     def split(self, data: Path, part: Part) -> Split:
         places = roots(data, *FOLDERS)

@@ -1,12 +1,20 @@
 """iSAID-5i, in the layout of the SDM and DMNet releases or of R2Net's."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from functools import partial
+from itertools import product
 from pathlib import Path
 
+import numpy as np
+
 from protocols.benchmark import Benchmark, Known, Part, Rules, divide
-from protocols.data.layout import by_stem, image_files, paired, roots
-from protocols.data.splits import Split
-from registry import BENCHMARKS, UserError
+from protocols.data.images import read_image, write_image
+from protocols.data.label_map import LabelMap
+from protocols.data.layout import by_stem, image_files, locate, paired, roots
+from protocols.data.masks import decode
+from protocols.data.preparation import SKIP_FLAG, Piece, check_sizes, tile_origins
+from protocols.data.splits import Split, count_classes
+from registry import BENCHMARKS, IGNORE, UserError
 from registry.errors import NoData
 
 MASK_SUFFIX = "_instance_color_RGB"
@@ -51,6 +59,8 @@ class ISaid(Benchmark):
     folds = divide(list(CLASSES), 3)
     rules = Rules(novel_images="remove")
     known = Known(18_076, 6363, {label: row[2] for label, row in enumerate(TABLE, 1)})
+    prepared_as = "isaid"
+    stride, tile_area, revision = 206, 2048, 0  # a tile is kept if some class has that area
 
     def split(self, data: Path, part: Part) -> Split:
         name = "val" if part == "test" else "train"
@@ -70,6 +80,38 @@ class ISaid(Benchmark):
     def scenes(self, names: Collection[str]) -> dict[str, str]:
         return {name: name.partition("_")[0] for name in names}
 
+    def prepare_tasks(self, raw: Path, *, skip: bool) -> list[Piece]:
+        tasks = []
+        for part in ("train", "val"):
+            folder = locate(roots(raw, "isaid"), part, part.title())
+            files = {file.name: file for file in image_files(folder, deep=True).values()} if folder else {}
+            masks = by_stem(
+                {name: file for name, file in files.items() if file.stem.endswith(MASK_SUFFIX)}, MASK_SUFFIX
+            )
+            images = by_stem({name: file for name, file in files.items() if "_instance_" not in name})
+            for scene, pair in paired(images, masks, skip=skip, option=SKIP_FLAG).items():
+                tasks.append(Piece(f"{part}/{scene}", pair, partial(self._cut, pair, part, scene), self.revision))
+        if not tasks:
+            raise UserError(
+                f"No iSAID scenes in {raw}: expected P0000.png and P0000{MASK_SUFFIX}.png anywhere under train/ and "
+                "val/. Download them from https://captain-whu.github.io/iSAID, and unpack the archives there."
+            )
+        return tasks
+
+    def _cut(self, files: tuple[Path, Path], part: str, scene: str, to: Path) -> Iterator[Path]:
+        pixels, side = read_image(files[0], scene=True), self.size
+        labels = LabelMap.of(list(CLASSES), COLOURS).labels(decode(files[1], scene=True), files[1])
+        check_sizes(files, pixels.shape, labels.shape)
+        images, masks = (to / folder.format(part) for folder in LAYOUTS[0])
+        for top, left in product(*(tile_origins(length, side, self.stride) for length in labels.shape)):
+            window = np.s_[top : top + side, left : left + side]
+            if max(count_classes(labels[window], CLASSES, files[1]).values(), default=0) >= self.tile_area:
+                tile = f"{scene}_{top}_{top + side}_{left}_{left + side}"
+                short = [(0, side - length) for length in labels[window].shape]
+                yield write_image(images / f"{tile}.png", np.pad(pixels[window], [*short, (0, 0)]))
+                padded = np.pad(labels[window], short, constant_values=IGNORE)
+                yield write_image(masks / f"{tile}{MASK_SUFFIX}.png", padded)
+
 
 @BENCHMARKS.register("isaid512")
 class ISaid512(ISaid):
@@ -78,3 +120,5 @@ class ISaid512(ISaid):
     title = "iSAID-5i (512-pixel tiles)"
     known = Known(22_972, 7581, {label: row[3] for label, row in enumerate(TABLE, 1)})
     size = 512
+    prepared_as = "isaid512"
+    stride, tile_area, revision = 512, 1, 1

@@ -7,9 +7,11 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from protocols.benchmark import Benchmark, Known, Part, Rules, divide
+from protocols.data.downloads import release_tasks
 from protocols.data.images import SUFFIXES
 from protocols.data.layout import by_stem, image_files, listed_pairs, locate, read_names, released_list, roots
 from protocols.data.masks import Colour
+from protocols.data.preparation import Piece
 from protocols.data.splits import Pairs, Split, unpaired
 from registry import BENCHMARKS, IGNORE, UserError
 from registry.errors import NoData
@@ -20,6 +22,15 @@ NAMES = (
 )  # fmt: skip
 CLASSES = dict(enumerate(NAMES, 1))
 FOLDERS = ("pascal", "voc", "vocdevkit", "vocdevkit2012", "voc2012", "sbd", "benchmark", "benchmark_release", "dataset")
+CONTENTS = ("JPEGImages", "ImageSets", "SegmentationClass", "SegmentationClassAug", "cls", "train_noval.txt", "lists")
+TARS = {"VOC": "JPEGImages", "benchmark": "cls", "SegmentationClassAug": "SegmentationClassAug"}
+DOWNLOADS = {
+    "https://thor.robots.ox.ac.uk/pascal/VOC/voc2012/VOCtrainval_11-May-2012.tar": "6cd6e144f989b92b3379bac3b3de84fd",
+    "https://www2.eecs.berkeley.edu/Research/Projects/CS/vision/grouping/semantic_contours/benchmark.tgz": (
+        "82b4d87ceb2ed10f6038a1cba92111cb"
+    ),
+    "https://www.cs.cornell.edu/~bharathh/train_noval.txt": "79bff800c5f0b1ec6b21080a3c066722",
+}
 HOW_TO_GET = "`fssbench prepare pascal --download` fetches VOC 2012 and SBD."
 
 
@@ -74,6 +85,11 @@ class Pascal(Benchmark):
     known = Known(5953, 1449)
     episodes = 5000
     size = 480
+    prepared_as = "pascal"
+    downloads = DOWNLOADS
+
+    def prepare_tasks(self, raw: Path, *, skip: bool) -> list[Piece]:
+        return release_tasks(raw, FOLDERS, CONTENTS, TARS)
 
     def split(self, data: Path, part: Part) -> Split:
         places, skip = roots(data, *FOLDERS), self.rules.unpaired == "skip"

@@ -4,7 +4,9 @@ from pathlib import Path
 
 from protocols.benchmark import Known, Part, Rules
 from protocols.benchmarks.pascal import FromPascal
+from protocols.data.downloads import release_tasks
 from protocols.data.layout import by_stem, image_files, locate, paired, roots
+from protocols.data.preparation import Piece
 from protocols.data.splits import BinarySplit, Split
 from registry import BENCHMARKS, UserError
 
@@ -29,6 +31,10 @@ class Xray(FromPascal):
     classes = {1: "lungs"}  # noqa: RUF012
     rules: XrayRules = XrayRules.parse(dict(FromPascal.rules))
     known = Known(test=566)
+    prepared_as = "xray"
+
+    def prepare_tasks(self, raw: Path, *, skip: bool) -> list[Piece]:
+        return release_tasks(raw, FOLDERS, ("CXR_png", "masks"))
 
     def split(self, data: Path, part: Part) -> Split:
         folder = locate(roots(data, *FOLDERS), "CXR_png")

@@ -1,58 +1,28 @@
-"""Data sets that need no cutting: their downloads, their archives, and the folders that their readers use."""
+"""Downloads, unpacks and copies the files of data sets that need no cutting."""
 
 import shutil
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from protocols.benchmarks import coco, fss1000, pascal, xray
 from protocols.data.layout import image_files, locate, roots
 from protocols.data.preparation import Piece
 from registry import UserError
 from registry.errors import cause_of
 from registry.storage import atomic
 
-DOWNLOADS = {
-    "pascal": {
-        "https://thor.robots.ox.ac.uk/pascal/VOC/voc2012/VOCtrainval_11-May-2012.tar": (
-            "6cd6e144f989b92b3379bac3b3de84fd"
-        ),
-        "https://www2.eecs.berkeley.edu/Research/Projects/CS/vision/grouping/semantic_contours/benchmark.tgz": (
-            "82b4d87ceb2ed10f6038a1cba92111cb"
-        ),
-        "https://www.cs.cornell.edu/~bharathh/train_noval.txt": "79bff800c5f0b1ec6b21080a3c066722",
-    },
-    "coco": {
-        "http://images.cocodataset.org/annotations/annotations_trainval2014.zip": "0a379cfc70b0e71301e0f377548639bd",
-        "http://images.cocodataset.org/zips/val2014.zip": "a3d79f5ed8d289b7a7554ce06a5782b3",
-        "http://images.cocodataset.org/zips/train2014.zip": "0da8c0bd3d6becc4dcb32757491aca88",
-    },
-}
-"""The publishers' files and their MD5 sums. The other data sets want a login or a confirmation."""
-
 ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz")
-TAR_FILES = {"VOC": "JPEGImages", "benchmark": "cls", "SegmentationClassAug": "SegmentationClassAug"}
-CONTENTS = {
-    "pascal": (
-        pascal.FOLDERS,
-        ("JPEGImages", "ImageSets", "SegmentationClass", "SegmentationClassAug", "cls", "train_noval.txt", "lists"),
-    ),
-    "coco": (coco.FOLDERS, ("annotations", "train2014", "val2014", "train2017", "val2017", "images", "lists")),
-    "xray": (xray.FOLDERS, ("CXR_png", "masks")),
-    "fss1000": (fss1000.FOLDERS, ()),
-}
-"""The folders to look in, and what to take from them. FSS-1000 has a folder for each class."""
 
 
-def download(name: str, folder: Path, mirror: str | None) -> Path:
+def download(checksums: Mapping[str, str], folder: Path, mirror: str | None) -> Path:
     """Fetches into the folder what it lacks of a data set's files, from their publishers or from a `mirror` of them."""
     import pooch
 
-    for url, checksum in DOWNLOADS[name].items():
+    for url, checksum in checksums.items():
         file = url.rpartition("/")[2]
         source = f"{mirror.rstrip('/')}/{file}" if mirror else url
         try:
@@ -66,13 +36,30 @@ def download(name: str, folder: Path, mirror: str | None) -> Path:
     return folder
 
 
-def release_pieces(name: str, raw: Path, *, skip: bool) -> list[Piece]:
-    """A piece for each archive in the folder, and for each file that the data set's reader may use."""
-    folders, wanted = CONTENTS[name]
+def release_tasks(
+    raw: Path, folders: Sequence[str], wanted: Sequence[str], tars: Mapping[str, str] = {}
+) -> list[Piece]:
+    """Returns the tasks that copy or unpack what a data set's reader needs.
+
+    Args:
+        raw: The publisher's folders or archives.
+        folders: The lower-case names of the folders to look in.
+        wanted: The names of the files and folders to take.
+        tars: What each tar file holds of those, by the start of its name, as a tar file is too slow to look into.
+    """
     places = roots(raw, *folders)
-    entries = [entry for each in wanted if (entry := locate(places, each))]
-    if not wanted:
-        entries = [child for place in places for child in sorted(place.glob("[!.]*/")) if _is_class_folder(child)]
+    entries = [entry for name in wanted if (entry := locate(places, name))]
+    lacking = {*wanted} - {entry.name for entry in entries}
+
+    def needed(archive: Path) -> bool:
+        held = {folder for start, folder in tars.items() if archive.name.startswith(start)}
+        return bool(lacking & (names_in_zip(archive) or held))
+
+    return copy_tasks(raw, entries, needed, f"folders such as {wanted[0]}")
+
+
+def copy_tasks(raw: Path, entries: Sequence[Path], needed: Callable[[Path], bool], expected: str) -> list[Piece]:
+    """Returns a task for each file in the `entries`, and each `needed` archive. An error says what was `expected`."""
     files = {
         file.relative_to(entry.parent).as_posix(): file
         for entry in entries
@@ -80,26 +67,19 @@ def release_pieces(name: str, raw: Path, *, skip: bool) -> list[Piece]:
         if file.is_file()
     }
     pieces = [Piece(path, [file], partial(_copy, file, path)) for path, file in files.items()]
-    for name, file in image_files(raw, suffixes=ARCHIVES).items():
-        if _offered(file, wanted) - {entry.name if wanted else "" for entry in entries}:  # it may be unpacked already
-            pieces.append(Piece(name, [file], partial(_unpack, file)))
+    archives = image_files(raw, suffixes=ARCHIVES)
+    pieces += [Piece(name, [file], partial(_unpack, file)) for name, file in archives.items() if needed(file)]
     if not pieces:
-        expected = f"folders such as {wanted[0]}" if wanted else "a folder for each class"
-        raise UserError(f"No {name} data in {raw}: expected its archives, or {expected}. Correct --from.")
+        raise UserError(f"The data set is not in {raw}: expected its archives, or {expected}. Correct --from.")
     return pieces
 
 
-def _offered(archive: Path, wanted: Sequence[str]) -> set[str]:
-    """The wanted folders in an archive; for class folders, the empty name. A tar file is too slow to look into."""
+def names_in_zip(archive: Path) -> set[str]:
+    """Returns the names of all files and folders in a zip file; none for another kind of archive."""
     if archive.suffix.lower() != ".zip":
-        return {folder for start, folder in TAR_FILES.items() if archive.name.startswith(start) and folder in wanted}
+        return set()
     with _explaining(archive), zipfile.ZipFile(archive) as zipped:
-        parts = {part for member in zipped.namelist() for part in member.split("/")}
-    return parts & {*wanted} if wanted else {""} if {"1.jpg", "1.png"} <= parts else set()
-
-
-def _is_class_folder(folder: Path) -> bool:
-    return folder.is_dir() and any(file.stem.isdecimal() for file in image_files(folder, suffixes=[".jpg"]).values())
+        return {part for member in zipped.namelist() for part in member.split("/")}
 
 
 def _copy(file: Path, path: str, to: Path) -> Iterator[Path]:

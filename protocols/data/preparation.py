@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from protocols.data.layout import UNFINISHED
+from protocols.data.splits import size_misfit
 from protocols.runtime.console import say
 from protocols.runtime.locks import exclusive
 from protocols.runtime.parallel import parallel_map
@@ -14,6 +15,7 @@ from registry import UserError
 from registry.storage import stamp, write_text
 
 JOURNAL = ".prepared"
+SKIP_FLAG = "--skip-unpaired"
 
 
 class Piece(NamedTuple):
@@ -45,6 +47,17 @@ def filling(folder: Path, dataset: str) -> Iterator[None]:
         (folder / UNFINISHED).touch()
         yield
         (folder / UNFINISHED).unlink()
+
+
+def tile_origins(length: int, tile: int, stride: int) -> list[int]:
+    """Where tiles start along a side: at multiples of the stride, and flush with the end rather than past it."""
+    return sorted({max(0, min(start, length - tile)) for start in range(0, length, stride)})
+
+
+def check_sizes(files: tuple[object, object], image: tuple[int, ...], labels: tuple[int, ...]) -> None:
+    """Refuses an image and a mask of those shapes unless they fit."""
+    if misfit := size_misfit(files, image, labels):
+        raise UserError(f"{misfit}. Replace the one that is wrong.")
 
 
 def holds(folder: Path, names: Iterable[str]) -> bool:

@@ -13,7 +13,7 @@ from protocols.benchmarks.custom.mask_stats import MaskStats
 from protocols.data.images import check_same_orientation
 from protocols.data.label_map import LabelMap
 from protocols.data.masks import Mask, decode, parse_value, spell_value, to_values
-from protocols.data.splits import size_misfit
+from protocols.data.preparation import check_sizes
 from protocols.runtime.console import say
 from registry import IGNORE, UserError
 
@@ -57,8 +57,7 @@ def support_masks(
         if mask is None:
             yield _filled(support.boxes, shape, name)
             continue
-        if misfit := size_misfit((name, origin), shape, mask.pixels.shape):
-            raise UserError(f"{misfit}. Give a mask of the image's size.")
+        check_sizes((name, origin), shape, mask.pixels.shape)
         if not ((labels := meaning.labels(mask, origin)) == 1).any():
             raise UserError(f"{origin} is empty: it marks no target. Paint the target white on black, or use --box.")
         yield labels if support.scribble is None else _widened((labels == 1).view(np.uint8))

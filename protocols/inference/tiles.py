@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import cv2
 import numpy as np
 
-from protocols.data.tiling import origins
+from protocols.data.preparation import tile_origins
 from protocols.inference.rasters import Raster, Window
 from protocols.runtime.parallel import chunks
 from registry import IGNORE
@@ -25,7 +25,7 @@ def natural_tile(labels: np.ndarray) -> int | None:
 
 def tile_windows(shape: tuple[int, ...], tile: int, overlap: float) -> list[list[Window]]:
     """Rows of tiles that cover the shape. A side shorter than a tile has one, which is short."""
-    tops, lefts = (origins(length, tile, max(1, round(tile * (1 - overlap)))) for length in shape)
+    tops, lefts = (tile_origins(length, tile, max(1, round(tile * (1 - overlap)))) for length in shape)
     return [[Window(top, left, min(tile, shape[0]), min(tile, shape[1])) for left in lefts] for top in tops]
 
 
