@@ -11,7 +11,7 @@ from protocols.jobs.build import build_model
 from protocols.options import Options
 from protocols.runtime.device import Hardware
 from protocols.runtime.parallel import prefetch, thread_pool
-from protocols.training.datasets import lessons_for
+from protocols.training.datasets import train_dataset
 from protocols.training.trainer import Trainer
 
 METHODS = ("agmtr", "fptrans", "pfenet", "bam", "apm")
@@ -71,14 +71,14 @@ def test_other_protocols(method, name, size, prepared, timed):
 def test_training(method, precision, prepared, timed):
     job, network, hardware = prepared(method, **{"train.precision": precision})
     stage, steps = job.plan.stages[-1].stage, 2 if hardware.device.type == "cpu" else 20
-    lessons = lessons_for(network, job.fold, stage, 0, hardware)
-    trainer, items = Trainer(lessons), iter(lessons.items(range(2 * steps * stage.batch)))
+    dataset = train_dataset(network, job.fold, stage, 0, hardware)
+    trainer, items = Trainer(dataset), iter(dataset.items(range(2 * steps * stage.batch)))
 
     def train(count):
         with thread_pool(hardware.workers) as pool:
             batches = (list(islice(items, stage.batch)) for _ in range(count))
-            for batch in prefetch(pool, batches, lessons.needs, lessons.load):
-                trainer.learn(*batch)
+            for batch in prefetch(pool, batches, dataset.needs, dataset.load):
+                trainer.train_step(*batch)
         return count * stage.batch
 
     train(steps // 2)

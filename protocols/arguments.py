@@ -38,7 +38,7 @@ def add_options(parser: argparse.ArgumentParser, names: Iterable[str], **helps: 
         parser.add_argument(_flag(name), dest=name, help=helps.get(name, f"{field.description}{shown}"), **details)
 
 
-def perform(parser: argparse.ArgumentParser, argv: Sequence[str] | None, command: Callable[..., object]) -> int:
+def run_command(parser: argparse.ArgumentParser, argv: Sequence[str] | None, command: Callable[..., object]) -> int:
     """Calls the command with what the user gave, as keywords, and returns its exit status."""
     arguments = vars(parser.parse_args(argv))
     return exit_status(lambda: command(**_checked(arguments)))
@@ -53,7 +53,7 @@ def _checked(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments | {name: getattr(options, name) for name in given}
 
 
-def several(names: Any) -> list[Any]:
+def as_list(names: Any) -> list[Any]:
     """What a Python caller gave as one item or as many."""
     return [names] if isinstance(names, str | Path) else list(names)
 

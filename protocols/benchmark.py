@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 from pydantic import Field, PositiveInt
 
 from protocols.data.masks import Colours
-from protocols.data.preparation import Piece
+from protocols.data.preparation import PrepareTask
 from protocols.data.splits import Index, Split
 from registry import IGNORE
 from registry.records import Record
@@ -53,11 +53,11 @@ class Rules(Record):
 
     def of_test(self) -> dict[str, Any]:
         """Those that can move a given model's score. Most count only once changed, so a new rule moves no identity."""
-        stated = {"min_area", "sampler", "score_size", "holdout", *self.essence()} - {*self.TRAINING_ONLY}
-        return {key: value for key, value in self.plain().items() if key in stated}
+        stated = {"min_area", "sampler", "score_size", "holdout", *self.non_defaults()} - {*self.TRAINING_ONLY}
+        return {key: value for key, value in self.to_dict().items() if key in stated}
 
 
-class Known(NamedTuple):
+class ExpectedCounts(NamedTuple):
     """The counts of the data behind the published scores, as far as they are known.
 
     Attributes:
@@ -98,7 +98,7 @@ class Benchmark(ABC):
     colours: Colours = MappingProxyType({(0, 0, 0): 0})
     folds: Folds
     rules: Rules = Rules()
-    known: Known = Known()
+    known: ExpectedCounts = ExpectedCounts()
     episodes: int = 1000
     size: int = 256
     recipe: str = "paper"
@@ -114,7 +114,7 @@ class Benchmark(ABC):
     def split(self, data: Path, part: Part) -> Split:
         """Lists a split, given the data set's folder or a folder that holds data sets by name."""
 
-    def prepare_tasks(self, raw: Path, *, skip: bool) -> list[Piece]:
+    def prepare_tasks(self, raw: Path, *, skip: bool) -> list[PrepareTask]:
         """Returns the work that makes its data from the publisher's files in `raw`, less unpaired ones if `skip`."""
         return []
 

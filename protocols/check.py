@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from protocols.arguments import add_options, new_parser, perform
+from protocols.arguments import add_options, new_parser, run_command
 from protocols.options import Options
 from registry import IGNORE
 from registry.errors import NoData, UserError
@@ -186,7 +186,7 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
     parser.add_argument("--overlays", metavar="FOLDER", help="draw each class's masks, boxes and scribbles there")
     parser.add_argument("--json", dest="json_file", type=Path, metavar="FILE", help="also write the counts there")
     add_options(parser, OPTIONS, settings="a rule (protocol.min_area=1)", folds="the folds to show (default: all)")
-    return perform(parser, argv, _command)
+    return run_command(parser, argv, _command)
 
 
 if __name__ == "__main__":

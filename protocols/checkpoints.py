@@ -28,7 +28,7 @@ class Header(Stored):
         return cls.from_json(read_header(path) or "", origin=path)
 
 
-class Training(Header):
+class CheckpointMeta(Header):
     """How a checkpoint came to be. It holds no date, so the same training gives the same file.
 
     Attributes:
@@ -69,7 +69,7 @@ class CheckpointDir:
     """The folder that a training writes into, and the header that its checkpoint gets."""
 
     folder: Path
-    header: Training
+    header: CheckpointMeta
 
     @property
     def weights(self) -> Path:

@@ -7,13 +7,13 @@ from typing import Any
 from protocols.benchmark import Rules
 from protocols.episodes.fold import Fold
 from protocols.episodes.protocol import Protocol
-from protocols.jobs.config import Plan, make_plan
+from protocols.jobs.config import MethodConfig, resolve_config
 from protocols.jobs.job import Job
 from protocols.jobs.leaks import unseen_part
 from protocols.jobs.supplied_checkpoint import check_checkpoint, find_checkpoint
 from protocols.options import Options
 from protocols.runtime import distributed
-from protocols.runtime.console import say
+from protocols.runtime.console import log
 from registry import METHODS, UserError
 from registry.episodes import EpisodeList
 from registry.errors import nearest
@@ -37,15 +37,17 @@ def jobs_for(methods: Sequence[str], protocols: Sequence[str], options: Options,
 def finish(jobs: Sequence[Job], options: Options) -> list[Result]:
     """Trains and scores what `options.out` lacks, and returns every job's results."""
     if pending := [
-        jobs[place] for place in distributed.led(lambda: [n for n, job in enumerate(jobs) if not job.finished])
+        jobs[place] for place in distributed.run_on_main(lambda: [n for n, job in enumerate(jobs) if not job.finished])
     ]:
         options.out.mkdir(parents=True, exist_ok=True)
         from protocols.jobs.runner import execute
 
         execute(pending, options)
     else:
-        say("Nothing to train or score: every result is already there.")
-    return distributed.led(lambda: [Result.load(job.result_path(episodes)) for job in jobs for episodes in job.lists])
+        log("Nothing to train or score: every result is already there.")
+    return distributed.run_on_main(
+        lambda: [Result.load(job.result_path(episodes)) for job in jobs for episodes in job.lists]
+    )
 
 
 def method_names(methods: Sequence[str | Path]) -> list[str]:
@@ -72,7 +74,7 @@ def episode_lists(name: str | Path, options: Options) -> list[tuple[Fold, Episod
     return [(fold, episodes) for fold, lists in _folds(name, options) for episodes in lists]
 
 
-def check_known(overrides: Mapping[str, Any], plans: Sequence[Plan]) -> None:
+def check_known(overrides: Mapping[str, Any], plans: Sequence[MethodConfig]) -> None:
     """A setting applies to the methods that have it, and at least one must."""
     known = {key for plan in plans for key in plan.known}
     for key in (key for key in overrides if not key.startswith(RULE_PREFIXES)):
@@ -87,7 +89,7 @@ def check_known(overrides: Mapping[str, Any], plans: Sequence[Plan]) -> None:
             if key not in plan.known or (key.startswith("train.") and not plan.recipe)
         }
         if others:
-            say(f"{key} does not apply to {', '.join(others)}.")
+            log(f"{key} does not apply to {', '.join(others)}.")
 
 
 def _folds(name: str | Path, options: Options) -> Iterator[tuple[Fold, list[EpisodeList]]]:
@@ -95,7 +97,7 @@ def _folds(name: str | Path, options: Options) -> Iterator[tuple[Fold, list[Epis
     count = options.episodes or protocol.benchmark.episodes
     for fold in [protocol.fold(number) for number in protocol.fold_numbers(options.folds)]:
         if fold.test_sampler.scarce:
-            say(f"Left out of {fold}, for too few images: {fold.describe_scarce(fold.test_sampler)}.")
+            log(f"Left out of {fold}, for too few images: {fold.describe_scarce(fold.test_sampler)}.")
         yield fold, [fold.episodes(seed, count) for seed in dict.fromkeys(options.seeds)]
 
 
@@ -105,7 +107,7 @@ def _jobs(methods: Sequence[str], name: str, options: Options) -> Iterator[Job]:
         recipe, template = options.recipe or fold.protocol.benchmark.recipe, options.checkpoint
         for method in methods:
             path, header = find_checkpoint(template, method, fold.number) if template else (None, None)
-            plan = make_plan(method, fold.protocol.terms, recipe, overrides, header or path)
+            plan = resolve_config(method, fold.protocol.recipe_context, recipe, overrides, header or path)
             tested = unseen_part(fold, path, header, options) if path else fold
             drawn = lists if tested is fold else [tested.episodes(each.seed, len(each.episodes)) for each in lists]
             if path:
@@ -114,7 +116,7 @@ def _jobs(methods: Sequence[str], name: str, options: Options) -> Iterator[Job]:
                 yield Job(plan, tested, seed, drawn, options, path, header)
 
 
-def _train_seeds(plan: Plan, options: Options, *, imported: bool) -> Sequence[int]:
+def _train_seeds(plan: MethodConfig, options: Options, *, imported: bool) -> Sequence[int]:
     """Weights that no seed can move are scored once."""
     seeded = not imported and (plan.recipe or plan.settings["weights"] == "random")
     return list(dict.fromkeys(options.train_seeds)) if seeded else [0]

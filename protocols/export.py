@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from protocols.arguments import add_options, new_parser, perform
+from protocols.arguments import add_options, new_parser, run_command
 from protocols.options import EPISODE_OPTIONS, Options
 from registry import UserError
 from registry.storage import write_text
@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
     parser.add_argument("--protocol", required=True, metavar="NAME", help="such as isaid-1shot, or a YAML file")
     parser.add_argument("--to", required=True, metavar="FOLDER", help="where episodes.json and the support masks go")
     add_options(parser, EPISODE_OPTIONS, settings="a rule (protocol.min_area=1)")
-    return perform(parser, argv, lambda **given: print(f"Episodes: {export(**given)}"))
+    return run_command(parser, argv, lambda **given: print(f"Episodes: {export(**given)}"))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from protocols.arguments import MANY, add_options, new_parser, perform, several
+from protocols.arguments import MANY, add_options, as_list, new_parser, run_command
 from protocols.inference import outputs
 from protocols.inference.predictor import OPTIONS, Predictor
 from protocols.inference.supports import Source, Support
@@ -39,10 +39,10 @@ def predict(
         UserError: If a query cannot be read, once the others are done.
     """
     labelled = [each if isinstance(each, Support) else Support(*each) for each in supports]
-    others, folder = outputs.image_paths(several(unlabelled)), Path(out).expanduser()
+    others, folder = outputs.image_paths(as_list(unlabelled)), Path(out).expanduser()
     given = [each for support in labelled for each in (support.image, support.mask, support.scribble)]
     inputs = [*others, *(Path(each).expanduser() for each in given if isinstance(each, str | Path))]
-    plans = outputs.planned(outputs.image_paths(several(queries)), inputs, folder)
+    plans = outputs.planned(outputs.image_paths(as_list(queries)), inputs, folder)
     predictor, written, faults = Predictor(labelled, method, unlabelled=others, **options), [], []
     with progress("Predicting" * (len(plans) > 1), len(plans), "image") as bar:
         for query, files in plans.items():
@@ -95,7 +95,7 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
     add("--range", nargs=2, metavar=("BLACK", "WHITE"), help="(default: for over 8 bits, percentiles 2 and 98)")
     helps = {"checkpoint": "trained weights", "settings": "a method's setting", "precision": "(default: fp32)"}
     add_options(parser, OPTIONS, **helps, batch_size="tiles in a batch (default: up to 8, or 32 on a GPU)")
-    return perform(parser, argv, _command)
+    return run_command(parser, argv, _command)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from protocols.arguments import add_options, new_parser, perform
+from protocols.arguments import add_options, new_parser, run_command
 from protocols.options import Options
 from registry import BENCHMARKS, UserError
 from registry.errors import unknown
@@ -46,7 +46,7 @@ def prepare(
         The folder, for `data`.
     """
     from protocols.data import downloads, preparation
-    from protocols.runtime.console import say
+    from protocols.runtime.console import log
 
     names = _preparable()
     if dataset not in (*names, *names.values()):
@@ -73,7 +73,7 @@ def prepare(
         written = preparation.fill(folder, pieces, f"Preparing {dataset}", threads)
     if download:
         shutil.rmtree(fetched, ignore_errors=True)
-    say(f"{folder} is ready." if written else f"{folder} was already up to date.")
+    log(f"{folder} is ready." if written else f"{folder} was already up to date.")
     return folder
 
 
@@ -101,7 +101,7 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
     parser.add_argument("--mirror", metavar="URL", help="fetch them from this folder instead")
     parser.add_argument("--skip-unpaired", action="store_true", help="leave out scenes that lack an image or a mask")
     add_options(parser, ["workers"], workers="threads, each with one scene in memory (default: the cores, up to 8)")
-    return perform(parser, argv, _command)
+    return run_command(parser, argv, _command)
 
 
 if __name__ == "__main__":

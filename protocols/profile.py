@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from protocols.arguments import MANY, add_options, new_parser, perform, several
+from protocols.arguments import MANY, add_options, as_list, new_parser, run_command
 from protocols.options import REPEATS, Options
 from registry import UserError
 from registry.profiles import Profile
@@ -33,18 +33,18 @@ def profile(
         **options: Those of `run` that `OPTIONS` names.
     """
     from protocols.experiment import check_known, method_names, protocol_for
-    from protocols.jobs.config import make_plan
-    from protocols.jobs.job import Model
+    from protocols.jobs.config import resolve_config
+    from protocols.jobs.job import ModelSpec
 
     given, models = Options.among(OPTIONS, options), []
     if not 1 <= repeats <= 100_000:
         raise UserError(f"Cannot use --repeats={repeats}. Give from 1 to 100,000.")
-    for name in several(protocols):
+    for name in as_list(protocols):
         protocol = protocol_for(name, given.data, given.settings)
         recipe, base = given.recipe or protocol.benchmark.recipe, protocol.fold(0).base
-        for method in method_names(several(methods)):
-            plan = make_plan(method, protocol.terms, recipe, given.overrides)
-            models.append((Model(plan, protocol.shots, len(base)), protocol.benchmark.name))
+        for method in method_names(as_list(methods)):
+            plan = resolve_config(method, protocol.recipe_context, recipe, given.overrides)
+            models.append((ModelSpec(plan, protocol.shots, len(base)), protocol.benchmark.name))
     check_known(given.overrides, [model.plan for model, _ in models])
     check_writable(given.out, ["components.csv"], ["costs"])
 
@@ -69,7 +69,7 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
     parser.add_argument("--protocol", dest="protocols", **MANY, metavar="NAME", help="(default: isaid-1shot)")
     parser.add_argument("--repeats", type=int, metavar="N", help=f"episodes to time (default: {REPEATS})")
     add_options(parser, OPTIONS, precision="(default: fp32)", out="where profiles and tables go (default: runs)")
-    return perform(parser, argv, _command)
+    return run_command(parser, argv, _command)
 
 
 if __name__ == "__main__":

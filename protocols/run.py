@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from protocols.arguments import MANY, add_options, new_parser, perform, several
+from protocols.arguments import MANY, add_options, as_list, new_parser, run_command
 from protocols.options import Options
 from protocols.runtime import distributed
 from registry import BENCHMARKS, METHODS, UserError
@@ -45,12 +45,12 @@ def run(
     from protocols.experiment import finish, jobs_for
     from protocols.jobs.supplied_checkpoint import find_checkpoint
 
-    given, methods, protocols, keys = Options.parse(options), several(methods), several(protocols), list[str]()
+    given, methods, protocols, keys = Options.parse(options), as_list(methods), as_list(protocols), list[str]()
     started, template = now(), given.checkpoint or ""
     if study:
         from protocols.studies.running import run_studies
 
-        results, keys = run_studies(several(study), methods, protocols, given, check_output)
+        results, keys = run_studies(as_list(study), methods, protocols, given, check_output)
     elif methods and protocols:
         jobs = jobs_for(methods, protocols, given)
         check_output(given, [job.fold.facts(job.lists[0]) for job in jobs])
@@ -64,7 +64,7 @@ def run(
     def checkpoint_of(result: Result) -> Path:
         return find_checkpoint(template, result.model.method, result.protocol.fold)[0]
 
-    if distributed.LEADS:
+    if distributed.IS_MAIN:
         save_invocation(given.out, started, results, template, checkpoint_of)
         tabulate(results, given, studies=keys, show=show)
     return results
@@ -152,7 +152,7 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
     parser.add_argument("--study", **names, help="named sweeps, or YAML files of your own")
     parser.add_argument("--list", action="store_true", help="show the methods, the protocols and the studies")
     add_options(parser, Options.model_fields)
-    return perform(parser, argv, _command)
+    return run_command(parser, argv, _command)
 
 
 if __name__ == "__main__":

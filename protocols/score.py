@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from protocols.arguments import add_options, new_parser, perform
+from protocols.arguments import add_options, new_parser, run_command
 from protocols.options import EPISODE_OPTIONS, Options
 from protocols.run import check_output, tabulate
 from registry import UserError
@@ -53,7 +53,7 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
     parser.add_argument("--masks", required=True, metavar="FOLDER", help="holds the mask of each episode")
     parser.add_argument("--name", required=True, help="the model's name in tables")
     add_options(parser, OPTIONS, settings="a rule, as in the export", backbone="the name by which tables group the row")
-    return perform(parser, argv, lambda **given: score(**given, show=True))
+    return run_command(parser, argv, lambda **given: score(**given, show=True))
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ class Entry:
     file: Path | None = None
 
 
-class Catalogue:
+class Registry:
     """Classes of one kind: ours, those that installed packages announce, and those in files that the user names."""
 
     def __init__(self, kind: str, package: str) -> None:
@@ -171,5 +171,5 @@ def _first_line(docstring: str | None) -> str:
     return (docstring or "").strip().partition("\n")[0]
 
 
-METHODS = Catalogue("method", "methods")
-BENCHMARKS = Catalogue("benchmark", "protocols.benchmarks")
+METHODS = Registry("method", "methods")
+BENCHMARKS = Registry("benchmark", "protocols.benchmarks")

@@ -49,15 +49,15 @@ class Record(BaseModel):
             return [item.strip() for item in value.strip("[]()").split(",")]
         return value
 
-    def plain(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         """The fields as JSON values."""
         return self.model_dump(mode="json")
 
-    def essence(self) -> dict[str, Any]:
+    def non_defaults(self) -> dict[str, Any]:
         """The fields that are not at their default, for identities that must outlive the addition of a field."""
         return self.model_dump(mode="json", exclude_defaults=True)
 
     def changes_from(self, other: Self) -> dict[str, Any]:
         """The fields that differ from `other`'s, as JSON values."""
-        before = other.plain()
-        return {key: value for key, value in self.plain().items() if value != before[key]}
+        before = other.to_dict()
+        return {key: value for key, value in self.to_dict().items() if value != before[key]}

@@ -63,7 +63,7 @@ class Stored(Record):
 
     def to_json(self) -> str:
         """The record with its format version."""
-        return json.dumps({"format": self.FORMAT, **self.plain()}, separators=(",", ":")) + "\n"
+        return json.dumps({"format": self.FORMAT, **self.to_dict()}, separators=(",", ":")) + "\n"
 
     @classmethod
     def from_json(cls, text: str | bytes, *, origin: Path) -> Self:
@@ -108,7 +108,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("FSSBENCH_CACHE") or platformdirs.user_cache_path("fssbench"))
 
 
-class Memo:
+class DiskCache:
     """A JSON value in the cache folder. Losing it, or being unable to write it, only costs time."""
 
     def __init__(self, kind: str, key: Any) -> None:
@@ -128,7 +128,7 @@ class Memo:
 
 def file_digest(path: Path) -> str:
     """The first 16 hex digits of a large file's SHA-256, computed once for each state of the file."""
-    memo = Memo("digests", [str(path.resolve()), stamp(path)])
+    memo = DiskCache("digests", [str(path.resolve()), stamp(path)])
     if (known := memo.get()) is None:
         with path.open("rb") as file:
             memo.put(known := hashlib.file_digest(file, "sha256").hexdigest()[:16])

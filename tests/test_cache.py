@@ -11,7 +11,7 @@ from protocols.pipeline.cache import FeatureCache
 from protocols.pipeline.disk_spill import SpillingCache
 from protocols.pipeline.ordering import for_reuse
 from protocols.runtime.device import Hardware
-from protocols.training.datasets import lessons_for
+from protocols.training.datasets import train_dataset
 from tests.tools import build
 
 ROW = {"x": torch.zeros(100, dtype=torch.uint8)}
@@ -88,17 +88,17 @@ def test_apm_encodes_each_training_image_once(bench, monkeypatch):
     seen, encode = [], ProtoFormerBase.encode
     job = bench.job("apm", {"train.augment": "none", "train.steps": 60})
     stage = job.plan.stages[1].stage
-    lessons = lessons_for(
+    dataset = train_dataset(
         build_model(job.model).train(), job.fold, stage, 0, Hardware(torch.device("cpu"), disk_bytes=2**30)
     )
     monkeypatch.setattr(
         ProtoFormerBase, "encode", lambda method, images: seen.append(len(images)) or encode(method, images)
     )
-    casts = list(lessons.items(range(120)))
-    loaded = {use: lessons.load(use) for use in lessons.needs(casts)}
+    casts = list(dataset.items(range(120)))
+    loaded = {use: dataset.load(use) for use in dataset.needs(casts)}
     for start in range(0, 120, 20):
-        lessons.steps.episodes(casts[start : start + 20], lambda _: loaded)
-    assert sum(seen) == lessons.images == 68
+        dataset.steps.episodes(casts[start : start + 20], lambda _: loaded)
+    assert sum(seen) == dataset.images == 68
 
 
 def test_larger_inputs_come_in_smaller_batches_unless_the_user_chose():

@@ -7,7 +7,7 @@ from protocols import checkpoints
 from protocols.evaluation.evaluator import evaluate
 from protocols.jobs.build import build_model
 from protocols.runtime.device import Hardware
-from protocols.training.datasets import lessons_for
+from protocols.training.datasets import train_dataset
 from protocols.training.trainer import Trainer
 from registry import METHODS, UserError
 from registry.method import Target
@@ -92,7 +92,7 @@ def test_four_steps_equal_two_a_crash_and_two_more(name, recipe, bench, monkeypa
     bench.run(name, settings, out=bench.out / "whole", **options)
     whole = [file.read_bytes() for file in sorted(bench.out.glob("whole/**/weights.safetensors"))]
 
-    learn, taken = Trainer.learn, []
+    learn, taken = Trainer.train_step, []
 
     def crashing(trainer, *arguments):
         taken.append(trainer.step)
@@ -100,9 +100,9 @@ def test_four_steps_equal_two_a_crash_and_two_more(name, recipe, bench, monkeypa
             raise SystemExit
         return learn(trainer, *arguments)
 
-    monkeypatch.setattr("protocols.jobs.runner.rehearse", lambda *_: None)  # its steps would be counted
+    monkeypatch.setattr("protocols.jobs.runner.preflight", lambda *_: None)  # its steps would be counted
     monkeypatch.setattr("protocols.training.trainer.SNAPSHOT_SECONDS", 0)
-    monkeypatch.setattr(Trainer, "learn", crashing)
+    monkeypatch.setattr(Trainer, "train_step", crashing)
     for _ in whole:
         with pytest.raises(SystemExit):
             bench.run(name, settings, **options)
@@ -142,9 +142,9 @@ def test_every_recipe_builds_and_takes_a_step(name, dataset, recipe, bench, monk
     for plan in job.plan.stages:
         network = build_model(job.model, plan).to(DEVICE)
         last = [each for each in network.parameters() if each.requires_grad][-1]
-        before, lessons = last.clone(), lessons_for(network, job.fold, plan.stage, 0, Hardware(DEVICE))
-        items = list(lessons.items(range(2)))
-        terms = Trainer(lessons).learn(items, {key: lessons.load(key) for key in lessons.needs(items)})
+        before, dataset = last.clone(), train_dataset(network, job.fold, plan.stage, 0, Hardware(DEVICE))
+        items = list(dataset.items(range(2)))
+        terms = Trainer(dataset).train_step(items, {key: dataset.load(key) for key in dataset.needs(items)})
         assert 0 < sum(terms.values()) < 100
         assert not torch.equal(last, before)
 

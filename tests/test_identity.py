@@ -39,13 +39,13 @@ class Mine(Proto):
 CODES = """
 import sys
 from protocols.experiment import method_names
-from protocols.jobs.config import make_plan
-from protocols.episodes.protocol_data import Terms
+from protocols.jobs.config import resolve_config
+from protocols.episodes.protocol_data import RecipeContext
 from registry import METHODS
 
 for name in method_names(sys.argv[2:]):
     small = {"backbone": "test_vit", "depth": 1, "size": 32} if name not in ("bam", "apm") else {}
-    plan = make_plan(name, Terms("own", 1), "quick", small | {"second": sys.argv[1]})
+    plan = resolve_config(name, RecipeContext("own", 1), "quick", small | {"second": sys.argv[1]})
     print(plan.code, *(stage.code for stage in plan.stages))
 """
 

@@ -7,7 +7,7 @@ from PIL import Image
 
 from protocols import checkpoints
 from protocols.benchmarks.custom.scene_split import scenes_of
-from protocols.checkpoints import Training
+from protocols.checkpoints import CheckpointMeta
 from protocols.episodes.protocol import Protocol
 from registry import UserError
 from tests.layouts import lines, photo, save, square
@@ -50,7 +50,7 @@ def test_a_checkpoint_is_refused_on_its_training_images(bench, tmp_path):
     file = write_images(tmp_path, range(48))
     (trained,), seen = bench.run("baseline", protocol=file), set(Protocol(str(file), tmp_path, {}).train.areas)
     (weights,) = bench.checkpoints()
-    old = Training.of(weights).model_copy(update={"seen_images": None})
+    old = CheckpointMeta.of(weights).model_copy(update={"seen_images": None})
     checkpoints.save(tmp_path / "old.safetensors", checkpoints.read_tensors(weights), old)
 
     def scored(checkpoint, **rules):

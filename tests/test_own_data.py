@@ -239,7 +239,11 @@ def test_a_list_can_take_a_benchmarks_classes_and_recipes(published, tmp_path):
     official = Protocol("pascal-1shot", published, {})
     lines(tmp_path / "val.txt", [f"{image} {mask}" for image, mask in official.test.split.files.values()])
     own = protocol(tmp_path, "like: pascal\ntest: {list: val.txt}")
-    assert (own.test.hash, own.terms, own.fold(2).tested) == (official.test.hash, official.terms, (11, 12, 13, 14, 15))
+    assert (own.test.hash, own.recipe_context, own.fold(2).tested) == (
+        official.test.hash,
+        official.recipe_context,
+        (11, 12, 13, 14, 15),
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 from protocols.run import main, run
 from registry import UserError
-from registry.catalogue import Catalogue
+from registry.catalogue import Registry
 from tests.tools import ROOT, python
 
 EXAMPLE = ROOT / "examples" / "nearest.py"
@@ -122,7 +122,7 @@ def test_two_files_cannot_share_a_neighbour_of_the_same_name(bench, tmp_path):
 )
 def test_a_faulty_file_is_explained(source, message, tmp_path):
     (tmp_path / "mine.py").write_text(source)
-    catalogue = Catalogue("method", "methods")
+    catalogue = Registry("method", "methods")
     with pytest.raises(UserError, match=message):
         catalogue.get(*catalogue.add_file(tmp_path / "mine.py"))
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from protocols import checkpoints
-from protocols.checkpoints import Training
+from protocols.checkpoints import CheckpointMeta
 from protocols.jobs.scoring import Progress
-from protocols.training.trainer import Position
+from protocols.training.trainer import ResumeState
 from registry.episodes import EpisodeList
 from registry.examples import Examples
 from registry.metrics import score
@@ -20,7 +20,7 @@ STORED = Path(__file__).parent / "stored"
 
 
 @pytest.mark.parametrize(
-    ("kind", "name"), [(Result, "result"), (EpisodeList, "episodes"), (Progress, "progress"), (Position, "position")]
+    ("kind", "name"), [(Result, "result"), (EpisodeList, "episodes"), (Progress, "progress"), (ResumeState, "position")]
 )
 def test_format_1_opens_whole(kind, name):
     file = STORED / f"{name}-1.json"
@@ -52,7 +52,7 @@ def test_a_stored_result_still_follows_from_its_counts_and_episodes():
 
 def test_a_format_1_checkpoint_opens():
     file = STORED / "weights-1.safetensors"
-    header = Training.of(file)
+    header = CheckpointMeta.of(file)
     assert (header.network, header.classes[0], header.purpose) == (
         "agmtr",
         ("isaid", "ground track field"),

@@ -75,15 +75,15 @@ def test_a_stopped_team_resumes_to_the_same_weights(bench, tmp_path):
     """Only the second process gets the signal. The network has dropout and batch statistics."""
     (script := tmp_path / "stopping.py").write_text(f"""
 import os, sys, protocols.run, protocols.training.trainer as train
-learn = train.Trainer.learn
+learn = train.Trainer.train_step
 def stopping(trainer, *batch):
     if trainer.shared and trainer.step == 2 and os.environ["RANK"] == "1":
         os.kill(os.getpid(), {signal.SIGTERM})
     return learn(trainer, *batch)
-train.Trainer.learn = stopping
+train.Trainer.train_step = stopping
 assert protocols.run.main([*sys.argv[1:], "--out", {str(bench.out)!r}]) == 130
 print(len(list(__import__("pathlib").Path({str(bench.out)!r}).rglob("resume.*"))) if os.environ["RANK"] == "0" else "")
-train.Trainer.learn = learn
+train.Trainer.train_step = learn
 assert protocols.run.main([*sys.argv[1:], "--out", {str(bench.out)!r}]) == 0
 assert protocols.run.main([*sys.argv[1:], "--out", {str(bench.out / "whole")!r}]) == 0
 """)
@@ -96,12 +96,12 @@ assert protocols.run.main([*sys.argv[1:], "--out", {str(bench.out / "whole")!r}]
 def test_a_team_on_two_nodes_goes_on_after_one_dies(bench, tmp_path):
     (script := tmp_path / "dying.py").write_text(f"""
 import os, sys, protocols.run, protocols.training.trainer as train
-learn, train.SNAPSHOT_SECONDS = train.Trainer.learn, 0
+learn, train.SNAPSHOT_SECONDS = train.Trainer.train_step, 0
 def dying(trainer, *batch):
     if trainer.shared and trainer.step == 3 and os.environ["RANK"] == "1":
         os.kill(os.getpid(), {signal.SIGKILL})
     return learn(trainer, *batch)
-train.Trainer.learn = dying
+train.Trainer.train_step = dying
 sys.exit(protocols.run.main(sys.argv[1:]))
 """)
     argv = bench.argv(EXAMPLE, "train.steps=6", "--episodes", 13)
@@ -125,7 +125,7 @@ import atexit, pathlib
 from protocols.runtime import distributed
 def threads():
     return sum("gloo_runloop" in file.read_text() for file in pathlib.Path("/proc/self/task").glob("*/comm"))
-atexit.register(lambda: distributed.LEADS and print(working, threads()))
+atexit.register(lambda: distributed.IS_MAIN and print(working, threads()))
 distributed.gather(0)
 import timm
 working = threads()
@@ -135,7 +135,7 @@ working = threads()
 
 
 def test_a_job_that_is_taken_is_put_off_and_then_taken_over(bench, monkeypatch):
-    (slot,) = bench.job("baseline").slots()
+    (slot,) = bench.job("baseline").stage_checkpoints()
     slot.folder.mkdir(parents=True)
     holding = "import filelock, sys; (lock := filelock.FileLock(sys.argv[1])).acquire(); print(flush=True); input()"
     other = subprocess.Popen([sys.executable, "-c", holding, slot.folder / ".lock"], stdin=-1, stdout=-1)

@@ -10,7 +10,7 @@ import torch
 from protocols.jobs import runner
 from protocols.jobs.build import build_model, weights_hash
 from protocols.runtime.device import Hardware
-from protocols.training.datasets import lessons_for
+from protocols.training.datasets import train_dataset
 from protocols.training.trainer import Trainer
 from registry import UserError
 from registry.recipes import Stage
@@ -29,9 +29,9 @@ def test_the_schedule_by_hand():
 def one_step(job, **hardware):
     network = without_dropout(build_model(job.model))
     before = {key: value.clone() for key, value in network.state_dict().items()}
-    lessons = lessons_for(network, job.fold, job.plan.stages[0].stage, 0, Hardware(torch.device("cpu"), **hardware))
-    items = list(lessons.items(range(lessons.stage.batch)))
-    Trainer(lessons).learn(items, {key: lessons.load(key) for key in lessons.needs(items)})
+    dataset = train_dataset(network, job.fold, job.plan.stages[0].stage, 0, Hardware(torch.device("cpu"), **hardware))
+    items = list(dataset.items(range(dataset.stage.batch)))
+    Trainer(dataset).train_step(items, {key: dataset.load(key) for key in dataset.needs(items)})
     return {key: value - before[key] for key, value in network.state_dict().items()}
 
 
@@ -80,12 +80,12 @@ def test_a_stopped_process_resumes_to_the_same_weights(stop, bench):
     every = 0 if stop == signal.SIGKILL else 1e9
     script = f"""
 import sys, time, protocols.run, protocols.training.trainer as train
-train.SNAPSHOT_SECONDS, run = {every}, train.Trainer.run
+train.SNAPSHOT_SECONDS, run = {every}, train.Trainer.fit
 def slowly(trainer, *arguments):
-    learn = trainer.learn
-    trainer.learn = lambda *batch: (print(trainer.step, flush=True), time.sleep(0.1), learn(*batch))[2]
+    learn = trainer.train_step
+    trainer.train_step = lambda *batch: (print(trainer.step, flush=True), time.sleep(0.1), learn(*batch))[2]
     run(trainer, *arguments)
-train.Trainer.run = slowly
+train.Trainer.fit = slowly
 sys.exit(protocols.run.main(sys.argv[1:]))"""
     with subprocess.Popen(
         [sys.executable, "-c", script, *argv], stdout=subprocess.PIPE, stderr=subprocess.PIPE
@@ -123,26 +123,28 @@ def test_divergence_stops_the_run(bench, capsys):
 
 
 def test_the_paper_recipe_gives_its_time_before_it_fetches_weights_and_names_quick(bench, capsys, monkeypatch):
-    def stop(_):
+    def stop(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(build, "pretrained", stop)
+    monkeypatch.setattr(runner, "load_stages", stop)
     with pytest.raises(KeyboardInterrupt):
         bench.run("baseline", {"train.steps": ..., "train.epochs": 10**6}, recipe="paper")
     assert re.search(r"34,000,000 steps to go, about \d+ (hours|days).*--recipe quick", capsys.readouterr().err)
 
 
 def test_after_an_edit_reuse_takes_finished_weights_before_a_snapshot(bench):
-    (slot,) = bench.job("baseline").slots()
+    (slot,) = bench.job("baseline").stage_checkpoints()
     (older := slot.folder.with_name("older")).mkdir(parents=True)
     (older / "resume.safetensors").touch()
     with pytest.raises(UserError, match="reuse to go on from them"):
-        next(bench.job("baseline").slots())
-    assert next(bench.job("baseline", changed_code="reuse").slots()).folder == older
+        next(bench.job("baseline").stage_checkpoints())
+    assert next(bench.job("baseline", changed_code="reuse").stage_checkpoints()).folder == older
     (older / "weights.safetensors").touch()
     slot.folder.mkdir()
     slot.snapshot.touch()
-    assert [next(bench.job("baseline", changed_code=choice).slots()).folder for choice in ("reuse", "stop")] == [
+    assert [
+        next(bench.job("baseline", changed_code=choice).stage_checkpoints()).folder for choice in ("reuse", "stop")
+    ] == [
         older,
         slot.folder,
     ]

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from protocols.benchmark import Benchmark, Known, Part, divide
+from protocols.benchmark import Benchmark, ExpectedCounts, Part, divide
 from protocols.benchmarks import pascal
 from protocols.data.coco_json import Instances, InstanceSplit
 from protocols.data.downloads import release_tasks
 from protocols.data.layout import listed_pairs, locate, released_list, roots
-from protocols.data.preparation import Piece
+from protocols.data.preparation import PrepareTask
 from protocols.data.splits import Split
 from registry import BENCHMARKS, UserError
 from registry.errors import NoData
@@ -44,13 +44,13 @@ class Coco(Benchmark):
     title = "COCO-20i"
     classes = CLASSES
     folds = divide(list(CLASSES), 4, interleaved=True)
-    known = Known(82_081, 40_137)
+    known = ExpectedCounts(82_081, 40_137)
     episodes = 5000
     size = 480
     prepared_as = "coco"
     downloads = DOWNLOADS
 
-    def prepare_tasks(self, raw: Path, *, skip: bool) -> list[Piece]:
+    def prepare_tasks(self, raw: Path, *, skip: bool) -> list[PrepareTask]:
         return release_tasks(raw, FOLDERS, CONTENTS)
 
     def split(self, data: Path, part: Part) -> Split:

@@ -12,7 +12,7 @@ from protocols.benchmarks.pascal import FromPascal
 from protocols.data.images import read_image, write_image
 from protocols.data.layout import by_stem, image_files, paired, roots
 from protocols.data.masks import count_values
-from protocols.data.preparation import SKIP_FLAG, Piece, check_sizes
+from protocols.data.preparation import SKIP_FLAG, PrepareTask, check_sizes
 from protocols.data.splits import BinarySplit, Split
 from registry import BENCHMARKS, UserError
 
@@ -56,14 +56,14 @@ class DeepGlobe(FromPascal):
     def scenes(self, names: Collection[str]) -> dict[str, str]:
         return {name: name.partition("/")[2].partition("_")[0] for name in names}
 
-    def prepare_tasks(self, raw: Path, *, skip: bool) -> list[Piece]:
+    def prepare_tasks(self, raw: Path, *, skip: bool) -> list[PrepareTask]:
         for folder in reversed(roots(raw, "deepglobe", "land-train", "train")):  # only the training set has masks
             images, masks = (
                 by_stem({name: file for name, file in image_files(folder).items() if file.stem.endswith(tail)}, tail)
                 for tail in ("_sat", "_mask")
             )
             if scenes := paired(images, masks, skip=skip, option=SKIP_FLAG):
-                return [Piece(scene, pair, partial(_cut, pair, scene)) for scene, pair in scenes.items()]
+                return [PrepareTask(scene, pair, partial(_cut, pair, scene)) for scene, pair in scenes.items()]
         raise UserError(
             f"No DeepGlobe scenes in {raw}: expected <id>_sat.jpg and <id>_mask.png there or in train/. Download the "
             "land-cover training set (http://deepglobe.org), and unpack it."

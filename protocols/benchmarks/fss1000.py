@@ -6,11 +6,11 @@ from typing import Self
 
 import numpy as np
 
-from protocols.benchmark import Known, Part, Rules, number_classes
+from protocols.benchmark import ExpectedCounts, Part, Rules, number_classes
 from protocols.benchmarks.pascal import FromPascal
 from protocols.data.downloads import copy_tasks, names_in_zip
 from protocols.data.layout import by_stem, image_files, paired, read_names, roots
-from protocols.data.preparation import Piece
+from protocols.data.preparation import PrepareTask
 from protocols.data.splits import BinarySplit, Split
 from registry import BENCHMARKS, UserError
 from registry.labels import resize_labels
@@ -82,7 +82,7 @@ class Fss1000(FromPascal):
     title = "PASCAL to FSS-1000"
     classes = number_classes(NAMES)
     rules: FssRules = FssRules(min_area=1, score_size=400)
-    known = Known(test=2400)
+    known = ExpectedCounts(test=2400)
     episodes = 2400
     prepared_as = "fss1000"
 
@@ -92,10 +92,10 @@ class Fss1000(FromPascal):
             if not file.is_file() or not (names := sorted(read_names(file))):
                 raise UserError(f"protocol.class_list={file} is missing or empty. Give a file of class names.")
             changed.classes = number_classes(names)
-            changed.known = self.known if tuple(names) == NAMES else Known()
+            changed.known = self.known if tuple(names) == NAMES else ExpectedCounts()
         return changed
 
-    def prepare_tasks(self, raw: Path, *, skip: bool) -> list[Piece]:
+    def prepare_tasks(self, raw: Path, *, skip: bool) -> list[PrepareTask]:
         folders = [folder for place in roots(raw, *FOLDERS) for folder in sorted(place.glob("[!.]*/"))]
         classes = [folder for folder in folders if any(folder.glob("[0-9]*.[jJ][pP][gG]"))]
         expected = "a folder for each class"

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from protocols.benchmark import Benchmark, Known, Part, Rules, divide
+from protocols.benchmark import Benchmark, ExpectedCounts, Part, Rules, divide
 from protocols.data.images import read_image, write_image
 from protocols.data.label_map import LabelMap
 from protocols.data.layout import by_stem, image_files, locate, paired, roots
 from protocols.data.masks import decode
-from protocols.data.preparation import SKIP_FLAG, Piece, check_sizes, tile_origins
+from protocols.data.preparation import SKIP_FLAG, PrepareTask, check_sizes, tile_origins
 from protocols.data.splits import Split, count_classes
 from registry import BENCHMARKS, IGNORE, UserError
 from registry.errors import NoData
@@ -58,7 +58,7 @@ class ISaid(Benchmark):
     colours = COLOURS
     folds = divide(list(CLASSES), 3)
     rules = Rules(novel_images="remove")
-    known = Known(18_076, 6363, {label: row[2] for label, row in enumerate(TABLE, 1)})
+    known = ExpectedCounts(18_076, 6363, {label: row[2] for label, row in enumerate(TABLE, 1)})
     prepared_as = "isaid"
     stride, tile_area, revision = 206, 2048, 0  # a tile is kept if some class has that area
 
@@ -80,7 +80,7 @@ class ISaid(Benchmark):
     def scenes(self, names: Collection[str]) -> dict[str, str]:
         return {name: name.partition("_")[0] for name in names}
 
-    def prepare_tasks(self, raw: Path, *, skip: bool) -> list[Piece]:
+    def prepare_tasks(self, raw: Path, *, skip: bool) -> list[PrepareTask]:
         tasks = []
         for part in ("train", "val"):
             folder = locate(roots(raw, "isaid"), part, part.title())
@@ -90,7 +90,7 @@ class ISaid(Benchmark):
             )
             images = by_stem({name: file for name, file in files.items() if "_instance_" not in name})
             for scene, pair in paired(images, masks, skip=skip, option=SKIP_FLAG).items():
-                tasks.append(Piece(f"{part}/{scene}", pair, partial(self._cut, pair, part, scene), self.revision))
+                tasks.append(PrepareTask(f"{part}/{scene}", pair, partial(self._cut, pair, part, scene), self.revision))
         if not tasks:
             raise UserError(
                 f"No iSAID scenes in {raw}: expected P0000.png and P0000{MASK_SUFFIX}.png anywhere under train/ and "
@@ -118,7 +118,7 @@ class ISaid512(ISaid):
     """iSAID-5i as R2Net tiles it, at 512 pixels. Its scores do not compare with those on 256-pixel tiles."""
 
     title = "iSAID-5i (512-pixel tiles)"
-    known = Known(22_972, 7581, {label: row[3] for label, row in enumerate(TABLE, 1)})
+    known = ExpectedCounts(22_972, 7581, {label: row[3] for label, row in enumerate(TABLE, 1)})
     size = 512
     prepared_as = "isaid512"
     stride, tile_area, revision = 512, 1, 1

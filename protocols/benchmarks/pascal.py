@@ -6,12 +6,12 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from protocols.benchmark import Benchmark, Known, Part, Rules, divide
+from protocols.benchmark import Benchmark, ExpectedCounts, Part, Rules, divide
 from protocols.data.downloads import release_tasks
 from protocols.data.images import SUFFIXES
 from protocols.data.layout import by_stem, image_files, listed_pairs, locate, read_names, released_list, roots
 from protocols.data.masks import Colour
-from protocols.data.preparation import Piece
+from protocols.data.preparation import PrepareTask
 from protocols.data.splits import Pairs, Split, unpaired
 from registry import BENCHMARKS, IGNORE, UserError
 from registry.errors import NoData
@@ -82,13 +82,13 @@ class Pascal(Benchmark):
     colours = COLOURS
     folds = divide(list(CLASSES), 4)
     rules: PascalRules = PascalRules()
-    known = Known(5953, 1449)
+    known = ExpectedCounts(5953, 1449)
     episodes = 5000
     size = 480
     prepared_as = "pascal"
     downloads = DOWNLOADS
 
-    def prepare_tasks(self, raw: Path, *, skip: bool) -> list[Piece]:
+    def prepare_tasks(self, raw: Path, *, skip: bool) -> list[PrepareTask]:
         return release_tasks(raw, FOLDERS, CONTENTS, TARS)
 
     def split(self, data: Path, part: Part) -> Split:

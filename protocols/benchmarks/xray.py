@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from protocols.benchmark import Known, Part, Rules
+from protocols.benchmark import ExpectedCounts, Part, Rules
 from protocols.benchmarks.pascal import FromPascal
 from protocols.data.downloads import release_tasks
 from protocols.data.layout import by_stem, image_files, locate, paired, roots
-from protocols.data.preparation import Piece
+from protocols.data.preparation import PrepareTask
 from protocols.data.splits import BinarySplit, Split
 from registry import BENCHMARKS, UserError
 
@@ -30,10 +30,10 @@ class Xray(FromPascal):
     title = "PASCAL to Chest X-ray"
     classes = {1: "lungs"}  # noqa: RUF012
     rules: XrayRules = XrayRules.parse(dict(FromPascal.rules))
-    known = Known(test=566)
+    known = ExpectedCounts(test=566)
     prepared_as = "xray"
 
-    def prepare_tasks(self, raw: Path, *, skip: bool) -> list[Piece]:
+    def prepare_tasks(self, raw: Path, *, skip: bool) -> list[PrepareTask]:
         return release_tasks(raw, FOLDERS, ("CXR_png", "masks"))
 
     def split(self, data: Path, part: Part) -> Split:

@@ -22,7 +22,7 @@ from protocols.data.layout import image_files, plain_name
 from protocols.data.splits import Pairs, Split, unpaired
 from registry import IGNORE, UserError
 from registry.errors import cause_of
-from registry.storage import Memo, digest, stamp
+from registry.storage import DiskCache, digest, stamp
 
 MAX_BYTES = 2 * 2**30
 MAX_COORDINATE = 10**6
@@ -68,7 +68,9 @@ class Instances:
 
     @cached_property
     def _outline(self) -> dict[str, Any]:
-        memo = Memo("instances", [str(self.file.resolve()), stamp(self.file), "published" if self.published else "own"])
+        memo = DiskCache(
+            "instances", [str(self.file.resolve()), stamp(self.file), "published" if self.published else "own"]
+        )
         if (outline := memo.get()) is None:
             categories, pictures = self._contents()
             used = {shape.category for picture in pictures.values() for shape in picture.shapes}

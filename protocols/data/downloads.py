@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from protocols.data.layout import image_files, locate, roots
-from protocols.data.preparation import Piece
+from protocols.data.preparation import PrepareTask
 from registry import UserError
 from registry.errors import cause_of
 from registry.storage import atomic
@@ -38,7 +38,7 @@ def download(checksums: Mapping[str, str], folder: Path, mirror: str | None) -> 
 
 def release_tasks(
     raw: Path, folders: Sequence[str], wanted: Sequence[str], tars: Mapping[str, str] = {}
-) -> list[Piece]:
+) -> list[PrepareTask]:
     """Returns the tasks that copy or unpack what a data set's reader needs.
 
     Args:
@@ -58,7 +58,7 @@ def release_tasks(
     return copy_tasks(raw, entries, needed, f"folders such as {wanted[0]}")
 
 
-def copy_tasks(raw: Path, entries: Sequence[Path], needed: Callable[[Path], bool], expected: str) -> list[Piece]:
+def copy_tasks(raw: Path, entries: Sequence[Path], needed: Callable[[Path], bool], expected: str) -> list[PrepareTask]:
     """Returns a task for each file in the `entries`, and each `needed` archive. An error says what was `expected`."""
     files = {
         file.relative_to(entry.parent).as_posix(): file
@@ -66,9 +66,9 @@ def copy_tasks(raw: Path, entries: Sequence[Path], needed: Callable[[Path], bool
         for file in (sorted(entry.rglob("[!.]*")) if entry.is_dir() else [entry])
         if file.is_file()
     }
-    pieces = [Piece(path, [file], partial(_copy, file, path)) for path, file in files.items()]
+    pieces = [PrepareTask(path, [file], partial(_copy, file, path)) for path, file in files.items()]
     archives = image_files(raw, suffixes=ARCHIVES)
-    pieces += [Piece(name, [file], partial(_unpack, file)) for name, file in archives.items() if needed(file)]
+    pieces += [PrepareTask(name, [file], partial(_unpack, file)) for name, file in archives.items() if needed(file)]
     if not pieces:
         raise UserError(f"The data set is not in {raw}: expected its archives, or {expected}. Correct --from.")
     return pieces

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from protocols.data.layout import UNFINISHED
 from protocols.data.splits import size_misfit
-from protocols.runtime.console import say
+from protocols.runtime.console import log
 from protocols.runtime.locks import exclusive
 from protocols.runtime.parallel import parallel_map
 from registry import UserError
@@ -18,7 +18,7 @@ JOURNAL = ".prepared"
 SKIP_FLAG = "--skip-unpaired"
 
 
-class Piece(NamedTuple):
+class PrepareTask(NamedTuple):
     """Some work.
 
     Attributes:
@@ -66,23 +66,23 @@ def holds(folder: Path, names: Iterable[str]) -> bool:
     return all(name in done and _present(folder, done[name][1]) for name in names)
 
 
-def fill(folder: Path, pieces: Sequence[Piece], label: str, workers: int) -> int:
+def fill(folder: Path, pieces: Sequence[PrepareTask], label: str, workers: int) -> int:
     """Writes the pieces that are new, changed or incomplete, and returns how many those were."""
     done = _read(folder)
     stamps = {piece.name: [*map(stamp, piece.sources), *range(piece.revision)] for piece in pieces}
 
-    def finished(piece: Piece) -> bool:
+    def finished(piece: PrepareTask) -> bool:
         before, files = done.get(piece.name, (None, ()))
         return before == stamps[piece.name] and _present(folder, files)
 
-    def write(piece: Piece) -> list[str]:
+    def write(piece: PrepareTask) -> list[str]:
         files = [file.relative_to(folder).as_posix() for file in piece.write(folder)]
         for outdated in {*done.get(piece.name, (None, ()))[1]} - {*files}:
             (folder / outdated).unlink(missing_ok=True)
         return files
 
     if pieces and (others := sorted(done.keys() - stamps.keys())):
-        say(f"{folder} also keeps what was made from {len(others)} earlier sources, such as {others[0]}.")
+        log(f"{folder} also keeps what was made from {len(others)} earlier sources, such as {others[0]}.")
     if left := [piece for piece in pieces if not finished(piece)]:
         with (folder / JOURNAL).open("a", encoding="utf-8") as journal:
             for piece, files in parallel_map(label, left, write, unit="file", workers=workers):

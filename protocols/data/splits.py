@@ -12,10 +12,10 @@ import numpy as np
 from protocols.data.images import check_same_orientation, read_image
 from protocols.data.label_map import LabelMap
 from protocols.data.masks import Colours, count_values, decode, read_binary, spell_value
-from protocols.runtime.console import say_once
+from protocols.runtime.console import log_once
 from protocols.runtime.parallel import parallel_map
 from registry import IGNORE, UserError
-from registry.storage import Memo, bulk_loading, digest, stamp
+from registry.storage import DiskCache, bulk_loading, digest, stamp
 
 INDEX_REVISION = 4
 """Raise it when a reader decodes the same file differently, so that kept indexes are made again."""
@@ -161,7 +161,7 @@ class Index:
 
         Labels of another size than their image are an error, unless such pairs are to be skipped.
         """
-        memo = Memo("indexes", [INDEX_REVISION, str(split.folder.resolve()), split.reading])
+        memo = DiskCache("indexes", [INDEX_REVISION, str(split.folder.resolve()), split.reading])
         with bulk_loading():
             known, stamped = memo.get() or {}, cache(stamp)
             stamps = {name: [stamped(file) for file in split.files[name]] for name in sorted(split.files)}
@@ -186,7 +186,7 @@ def unpaired(faults: list[str], *, skip: bool, option: str = SKIP_RULE, remedy: 
         fault = faults[0] + (f", like {len(faults) - 1} more" if faults[1:] else "")
         if not skip:
             raise UserError(f"{fault}. {remedy}, or leave such files out with {option}.")
-        say_once(f"Left out: {fault}.")
+        log_once(f"Left out: {fault}.")
 
 
 def size_misfit(files: tuple[object, object], image: tuple[int, ...], labels: tuple[int, ...]) -> str:

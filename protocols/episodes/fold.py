@@ -5,7 +5,7 @@ from functools import cached_property
 
 from protocols.episodes.protocol_data import ProtocolData
 from protocols.episodes.sampler import Sampler
-from protocols.runtime.console import say_once
+from protocols.runtime.console import log_once
 from registry import UserError
 from registry.episodes import EpisodeList
 from registry.results import ProtocolFacts
@@ -107,7 +107,7 @@ class Fold:
                 f"Training would see a test image: {first}, and the two splits share {shared:,} images in all. Give "
                 "splits that lie apart."
             )
-        say_once(f"Left out of training on {self}, as copies of test images: {len(copies):,}. The first, {first}.")
+        log_once(f"Left out of training on {self}, as copies of test images: {len(copies):,}. The first, {first}.")
         return copies
 
     @cached_property

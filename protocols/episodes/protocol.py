@@ -38,10 +38,6 @@ class Protocol(ProtocolData):
     ) -> None:
         super().__init__(*_parse(name, data), data, overrides, test_overrides or {}, validate)
 
-    def fold_numbers(self, chosen: Sequence[int]) -> list[int]:
-        """The chosen folds, once each; all of them if none is chosen."""
-        return list(dict.fromkeys(chosen or range(len(self.source.folds))))
-
     def fold(self, number: int) -> Fold:
         """The fold of that number."""
         if number not in range(count := len(self.source.folds)):
@@ -61,9 +57,9 @@ def _parse(name: str, data: Path) -> tuple[Benchmark, int, str]:
     if shots and int(shots) > MAX_SHOTS:
         raise UserError(f"'{name}' has more than {MAX_SHOTS} shots, which is the limit. Use fewer.")
     if subject.lower().endswith(FILE_SUFFIXES):
-        from protocols.benchmarks.custom.benchmark import OwnBenchmark
+        from protocols.benchmarks.custom.benchmark import CustomBenchmark
 
-        own = OwnBenchmark(Path(subject).expanduser(), data)
+        own = CustomBenchmark(Path(subject).expanduser(), data)
         return own, int(shots or own.described.shots), supports or own.described.supports
     if not shots or subject not in BENCHMARKS.entries:
         count = (re.findall(r"[1-9][0-9]*(?=.?shot|$)", name) or ["1"])[-1]

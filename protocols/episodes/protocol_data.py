@@ -1,6 +1,6 @@
 """What the folds of a protocol share: its benchmark, its rules and its indexed splits."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from protocols.data.splits import Index
 from registry import UserError
 
 
-class Terms(NamedTuple):
+class RecipeContext(NamedTuple):
     """What a method's recipe depends on.
 
     Attributes:
@@ -66,10 +66,10 @@ class ProtocolData:
             raise UserError(f"{self.name} tests another data set than it trains on. Use --validate on that one.")
 
     @property
-    def terms(self) -> Terms:
+    def recipe_context(self) -> RecipeContext:
         """What its recipes depend on."""
         source = self.source
-        return Terms(source.recipes_of or source.name, self.shots, source.size, source.quick_share)
+        return RecipeContext(source.recipes_of or source.name, self.shots, source.size, source.quick_share)
 
     @cached_property
     def train(self) -> Index:
@@ -109,6 +109,10 @@ class ProtocolData:
             for key, value in self.test_changes.items()
             if key in ("min_area", "sampler") and getattr(self.source.rules, key) != value and key not in trained
         }
+
+    def fold_numbers(self, chosen: Sequence[int]) -> list[int]:
+        """The chosen folds, once each; all of them if none is chosen."""
+        return list(dict.fromkeys(chosen or range(len(self.source.folds))))
 
 
 def _rules(benchmark: Benchmark, overrides: Mapping[str, Any], *, unless_for: Benchmark) -> Rules:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from protocols.episodes.fold import Fold
-from protocols.evaluation.predictions import Predicted, margins, not_finite, predictions
+from protocols.evaluation.predictions import BatchOutput, margins, not_finite, predictions
 from protocols.pipeline.encoder import to_device
 from protocols.pipeline.ordering import for_reuse
 from protocols.runtime import distributed
@@ -40,15 +40,17 @@ def evaluate(
     episodes: Iterable[Episode],
     hardware: Hardware,
     precision: str = "fp32",
-    watch: Callable[[Predicted], None] | None = None,
+    watch: Callable[[BatchOutput], None] | None = None,
 ) -> Iterator[dict[Episode, Outcome]]:
     """Scores the episodes, each once in the whole team, and yields everyone's outcomes as they come.
 
     `watch` is shown each of this process's batches.
     """
-    own = _outcomes(method, fold, distributed.share(for_reuse(episodes)), hardware, precision, watch)
+    own = _outcomes(method, fold, distributed.shard(for_reuse(episodes)), hardware, precision, watch)
     while batches := [
-        batch for each in distributed.gather(list(islice(own, ROUND if distributed.SIZE > 1 else 1))) for batch in each
+        batch
+        for each in distributed.gather(list(islice(own, ROUND if distributed.WORLD_SIZE > 1 else 1)))
+        for batch in each
     ]:
         yield from batches
 
@@ -78,7 +80,7 @@ def _outcomes(
     episodes: Sequence[Episode],
     hardware: Hardware,
     precision: str,
-    watch: Callable[[Predicted], None] | None,
+    watch: Callable[[BatchOutput], None] | None,
 ) -> Iterator[dict[Episode, Outcome]]:
     """Collects each batch's numbers once the device has sent them, so that the loop never waits for it."""
     on_the_way: deque[tuple[list[Episode], list[Tensor], torch.Event | None]] = deque()
@@ -109,7 +111,7 @@ def _read(method: Method, episodes: Sequence[Episode], numbers: list[Tensor]) ->
     return outcomes
 
 
-def _similarity(batch: Predicted, frame: Frame) -> Tensor:
+def _similarity(batch: BatchOutput, frame: Frame) -> Tensor:
     """`(B, 1)`: the measure of Table 6 of the AgMTR paper. It is taken here, as no method may see the query's label."""
     extras, scores = batch.prediction.extras, batch.prediction.scores
     if "target_vector" not in extras:

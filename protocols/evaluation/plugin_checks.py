@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from protocols.episodes.fold import Fold
-from protocols.evaluation.fixed_support import Prompted
+from protocols.evaluation.fixed_support import FixedSupportModel
 from protocols.evaluation.predictions import predictions
 from protocols.runtime.device import Hardware
 from registry import UserError
@@ -32,7 +32,7 @@ def loaded_files(cls: type[Method], settings: Any, task: Task) -> tuple[set[Path
 
     The file of encoder weights is left out, as it is identified like that of a built-in method.
     """
-    ran, values = False, [value for key, value in settings.plain().items() if key != "weights"]
+    ran, values = False, [value for key, value in settings.to_dict().items() if key != "weights"]
     texts = [text for value in values for text in (value if isinstance(value, list) else [value])]
     named = [os.path.expanduser(text) for text in texts if isinstance(text, str)]  # noqa: PTH111  they take any text
     with watching() as files, suppress(Exception), torch.random.fork_rng([]):  # the run itself reports any error
@@ -42,7 +42,9 @@ def loaded_files(cls: type[Method], settings: Any, task: Task) -> tuple[set[Path
                 encoder.load_pretrained()
         pixels = np.random.RandomState(0).randint(0, 256, (method.frame.size,) * 2 + (3,), np.uint8)
         supports = [(pixels, np.tri(method.frame.size, dtype=np.uint8))] * task.shots
-        model = Prompted(method, supports, [pixels] * method.unlabelled.count, Hardware(torch.device("cpu")), "fp32")
+        model = FixedSupportModel(
+            method, supports, [pixels] * method.unlabelled.count, Hardware(torch.device("cpu")), "fp32"
+        )
         model.scores(model.encoded([pixels]))
         ran = True
     files |= {Path(text).resolve() for text in named if os.path.isfile(text)}  # noqa: PTH113

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from protocols.episodes.fold import Fold
 from protocols.pipeline.cache import FeatureCache
-from protocols.pipeline.encoder import Steps
-from protocols.pipeline.loader import Loaded, Loader, Use
+from protocols.pipeline.encoder import EpisodeEncoder
+from protocols.pipeline.loader import ImageKey, Loader, Sample
 from protocols.pipeline.ordering import schedule_of
 from protocols.runtime.device import Hardware
 from protocols.runtime.parallel import chunks, prefetch, thread_pool
@@ -20,7 +20,7 @@ from registry.frame import Frame
 from registry.method import Episodes, Method, Prediction
 
 
-class Predicted(NamedTuple):
+class BatchOutput(NamedTuple):
     """A batch: its episodes, what the method made of them, and the queries' `(H, W)` masks at their original size."""
 
     episodes: list[Episode]
@@ -30,34 +30,34 @@ class Predicted(NamedTuple):
 
 def predictions(
     method: Method, fold: Fold, episodes: Sequence[Episode], hardware: Hardware, precision: str
-) -> Iterator[Predicted]:
+) -> Iterator[BatchOutput]:
     """The episodes in that order, batch by batch."""
     split = fold.protocol.test.split
     loader = Loader(method.eval(), split, fold.test_sampler, supports=fold.protocol.supports)
     size = hardware.batch_for(method.frame.size)
     batches = chunks([loader.cast(episode, method.unlabelled) for episode in episodes], size)
     schedule = schedule_of(batches)
-    steps = Steps(method, hardware.device, FeatureCache(hardware.cache_bytes, schedule), size)
+    steps = EpisodeEncoder(method, hardware.device, FeatureCache(hardware.cache_bytes, schedule), size)
 
-    def needs(number: int) -> list[Use | Episode]:
+    def needs(number: int) -> list[ImageKey | Episode]:
         uses = [use for cast in batches[number] for use in cast.uses]
         fresh = [use for use in uses if schedule[use][0] == number or not hardware.cache_bytes]
         return [*fresh, *(cast.episode for cast in batches[number])]
 
-    def read(key: Use | Episode) -> Any:
-        return loader.load(key) if isinstance(key, Use) else split.mask(key.query, key.class_id)
+    def read(key: ImageKey | Episode) -> Any:
+        return loader.load(key) if isinstance(key, ImageKey) else split.mask(key.query, key.class_id)
 
     with thread_pool(hardware.workers) as pool:
         for number, arrays in prefetch(pool, range(len(batches)), needs, read):
 
-            def load(uses: list[Use], arrays: dict[Any, Any] = arrays) -> dict[Use, Loaded]:
+            def load(uses: list[ImageKey], arrays: dict[Any, Any] = arrays) -> dict[ImageKey, Sample]:
                 evicted = [use for use in uses if use not in arrays]
                 return arrays | dict(zip(evicted, pool.map(loader.load, evicted), strict=True))
 
             steps.cache.batch, casts = number, batches[number]
-            with torch.inference_mode(), hardware.computing_in(precision):
+            with torch.inference_mode(), hardware.autocast(precision):
                 prediction = segmented(method, steps.episodes(casts, load))
-            yield Predicted([cast.episode for cast in casts], prediction, [arrays[cast.episode] for cast in casts])
+            yield BatchOutput([cast.episode for cast in casts], prediction, [arrays[cast.episode] for cast in casts])
 
 
 def segmented(method: Method, episodes: Episodes) -> Prediction:

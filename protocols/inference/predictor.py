@@ -10,16 +10,16 @@ import numpy as np
 from pydantic import Field, PositiveInt
 
 from protocols.episodes.protocol import MAX_SHOTS
-from protocols.episodes.protocol_data import Terms
+from protocols.episodes.protocol_data import RecipeContext
 from protocols.experiment import check_known, method_names
 from protocols.inference.rasters import Raster, Reading, Window, opened
 from protocols.inference.supports import Source, Support, support_masks
 from protocols.inference.tiles import best_crops, blended, natural_tile, squared, tile_windows
-from protocols.jobs.config import make_plan
-from protocols.jobs.job import Model
+from protocols.jobs.config import resolve_config
+from protocols.jobs.job import ModelSpec
 from protocols.jobs.supplied_checkpoint import check_checkpoint, find_checkpoint
 from protocols.options import Options
-from protocols.runtime.console import progress, say
+from protocols.runtime.console import log, progress
 from registry import IGNORE, UserError
 from registry.labels import resize_labels
 
@@ -28,7 +28,7 @@ WHOLE_SIDE = 4096
 """An image that is seen whole is shrunk to this side on reading, and its mask is enlarged again."""
 
 
-class Looking(Reading):
+class TilingOptions(Reading):
     """How images are looked at.
 
     Attributes:
@@ -51,7 +51,7 @@ class Predictor:
         supports: Each a `Support`, or an image and its mask.
         method: A registered name, or a Python file.
         unlabelled: More images with the target, for a method that takes some.
-        **options: The fields of `Looking`, and those of `run` that `OPTIONS` names.
+        **options: The fields of `TilingOptions`, and those of `run` that `OPTIONS` names.
     """
 
     def __init__(
@@ -62,8 +62,8 @@ class Predictor:
         unlabelled: Sequence[Source] = (),
         **options: Any,
     ) -> None:
-        own = {key: options.pop(key) for key in Looking.model_fields if key in options}
-        self.looking = Looking.parse(
+        own = {key: options.pop(key) for key in TilingOptions.model_fields if key in options}
+        self.looking = TilingOptions.parse(
             own | ({"label": str(own["label"])} if own.get("label") is not None else {}), spell="--{}".format
         )
         self.options = Options.among(OPTIONS, options)
@@ -72,7 +72,7 @@ class Predictor:
         shots = self._shots([each if isinstance(each, Support) else Support(*each) for each in supports])
         model = _model(method, len(shots), self.options)
 
-        from protocols.evaluation.fixed_support import Prompted
+        from protocols.evaluation.fixed_support import FixedSupportModel
         from protocols.jobs.build import load_for_eval
         from protocols.runtime.device import Hardware
 
@@ -80,7 +80,7 @@ class Predictor:
         self.method = load_for_eval(model).to(self.hardware.device)
         if unlabelled and not self.method.unlabelled.count:
             raise UserError(f"{model.plan.title} takes no unlabelled images. Drop --unlabelled, or use agmtr.")
-        self._prompted = Prompted(
+        self._prompted = FixedSupportModel(
             self.method, shots, self._unlabelled(unlabelled), self.hardware, self.options.precision
         )
 
@@ -95,7 +95,7 @@ class Predictor:
 
     def strips(self, raster: Raster) -> Iterator[np.ndarray]:
         """The mask from the top down, in uint8 strips: 0 background, 1 target, 255 no data."""
-        with self.hardware.explaining_memory():
+        with self.hardware.oom_hint():
             if (tile := self._tile_for(raster)) is None:
                 yield from self._whole(raster)
                 return
@@ -139,7 +139,7 @@ class Predictor:
             self.tile = self.looking.tile
             if self.tile is None and (tiles := list(filter(None, map(natural_tile, masks)))):
                 self.tile = min(WHOLE_SIDE, int(np.median(tiles)))
-                say(f"The supports' objects are small, so tiles of {self.tile} pixels are used. See --tile.")
+                log(f"The supports' objects are small, so tiles of {self.tile} pixels are used. See --tile.")
             if not self.tile:
                 views = [raster.read(raster.whole, WHOLE_SIDE) for raster in rasters]
                 return [_shot(view, mask, raster) for view, mask, raster in zip(views, masks, rasters, strict=True)]
@@ -164,7 +164,7 @@ class Predictor:
                 windows.sort(key=lambda window: np.hypot(*(window[:2] - centre)))
                 views.append([squared(raster.read(window)[0], tile) for window in windows[:count]])
         if len(images) > count:
-            say(f"The method takes {count} unlabelled images, so the others are left out. See --set unlabelled=N.")
+            log(f"The method takes {count} unlabelled images, so the others are left out. See --set unlabelled=N.")
         return list(islice((view for turn in zip_longest(*views) for view in turn if view is not None), count))
 
 
@@ -178,14 +178,14 @@ def _shot(view: tuple[np.ndarray, np.ndarray], mask: np.ndarray, raster: Raster)
     return pixels, mask
 
 
-def _model(method: str, shots: int, options: Options) -> Model:
+def _model(method: str, shots: int, options: Options) -> ModelSpec:
     name, *others = method_names([method])
     if others:
         raise UserError(f"{method} registers several methods. Give a file with one.")
     if "{fold}" in (options.checkpoint or ""):
         raise UserError("predict has no folds. Put a fold's number in --checkpoint, in place of {fold}.")
     path, header = find_checkpoint(options.checkpoint, name, 0) if options.checkpoint else (None, None)
-    plan = make_plan(name, Terms("own", shots), "paper", options.overrides, header or path)
+    plan = resolve_config(name, RecipeContext("own", shots), "paper", options.overrides, header or path)
     check_known(options.overrides, [plan])
     if path:
         check_checkpoint(path, header, plan, options)
@@ -193,4 +193,4 @@ def _model(method: str, shots: int, options: Options) -> Model:
         raise UserError(
             f"{plan.title} must be trained first. Give --checkpoint, from `fssbench run`, or use --method dino."
         )
-    return Model(plan, shots, 1, header.seed if header else 0, path, header)
+    return ModelSpec(plan, shots, 1, header.seed if header else 0, path, header)

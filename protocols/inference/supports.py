@@ -14,7 +14,7 @@ from protocols.data.images import check_same_orientation
 from protocols.data.label_map import LabelMap
 from protocols.data.masks import Mask, decode, parse_value, spell_value, to_values
 from protocols.data.preparation import check_sizes
-from protocols.runtime.console import say
+from protocols.runtime.console import log
 from registry import IGNORE, UserError
 
 Source = str | os.PathLike[str] | np.ndarray
@@ -91,7 +91,7 @@ def _target(masks: Sequence[Mask], label: str | None, origin: str) -> LabelMap:
     choices = [[value for value, name in reading.items() if name not in ROLES] for reading in readings]
     if not named and len(choices) == 1 and (label == "any" or len(choices[0]) < 2):
         if wanted := choices[0]:
-            say(f"The target is read as --label {'+'.join(map(spell_value, wanted))}.")
+            log(f"The target is read as --label {'+'.join(map(spell_value, wanted))}.")
     elif None in named or not stats.values.keys() & wanted:
         singles = [[value] for choice in choices for value in choice if label != "any"]
         lines = dict.fromkeys(f"--label {'+'.join(map(spell_value, values[:40]))}" for values in singles[:12] + choices)

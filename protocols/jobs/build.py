@@ -8,9 +8,9 @@ import torch
 
 from protocols import checkpoints
 from protocols.jobs.checkpoint_lookup import StageCheckpoint
-from protocols.jobs.config import StagePlan
+from protocols.jobs.config import StageConfig
 from protocols.jobs.imported_checkpoint import import_checkpoint
-from protocols.jobs.job import Model
+from protocols.jobs.job import ModelSpec
 from protocols.runtime.acceleration import accelerate
 from registry import METHODS
 from registry.fingerprint import check_imported
@@ -18,7 +18,7 @@ from registry.method import Method
 from registry.network import Network, Task
 
 
-def build_model(model: Model, stage: StagePlan | None = None) -> Any:
+def build_model(model: ModelSpec, stage: StageConfig | None = None) -> Any:
     """The method, or the network that a stage trains, with seeded random weights."""
     cls, settings = METHODS.get(model.plan.method), model.plan.settings
     check_imported(cls, model.plan.imported)
@@ -36,7 +36,7 @@ def load_pretrained(network: Any) -> Any:
     return network
 
 
-def load_stages(model: Model, finished: Sequence[StageCheckpoint], stage: StagePlan | None = None) -> Method:
+def load_stages(model: ModelSpec, finished: Sequence[StageCheckpoint], stage: StageConfig | None = None) -> Method:
     """The method as those stages leave it, for the next `stage` or for scoring.
 
     Pretrained weights are fetched only if no checkpoint replaces them.
@@ -56,7 +56,7 @@ def load_stages(model: Model, finished: Sequence[StageCheckpoint], stage: StageP
     return method
 
 
-def load_for_eval(model: Model, finished: Sequence[StageCheckpoint] = ()) -> Method:
+def load_for_eval(model: ModelSpec, finished: Sequence[StageCheckpoint] = ()) -> Method:
     """The method as it is scored: with the user's checkpoint, or else after those stages."""
     if model.checkpoint is None:
         return load_stages(model, finished)

@@ -6,9 +6,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from protocols.checkpoints import SNAPSHOT, WEIGHTS, CheckpointDir, Training
+from protocols.checkpoints import SNAPSHOT, WEIGHTS, CheckpointDir, CheckpointMeta
 from protocols.episodes.fold import Fold
-from protocols.jobs.config import Plan, StagePlan, identifying
+from protocols.jobs.config import MethodConfig, StageConfig, identifying
 from protocols.options import Options
 from registry import UserError
 from registry.episodes import EpisodeList
@@ -22,10 +22,12 @@ TRAINING_REVISION = 1
 class StageCheckpoint(CheckpointDir):
     """The folder of one stage's training, named after all that decides its weights, with the stage's settings."""
 
-    plan: StagePlan
+    plan: StageConfig
 
 
-def slots_of(plan: Plan, fold: Fold, seed: int, judged_on: EpisodeList, options: Options) -> Iterator[StageCheckpoint]:
+def stage_checkpoints(
+    plan: MethodConfig, fold: Fold, seed: int, judged_on: EpisodeList, options: Options
+) -> Iterator[StageCheckpoint]:
     """Each stage's slot. A stage is identified by the weights before it, so this ends at one that is unfinished.
 
     Args:
@@ -39,7 +41,7 @@ def slots_of(plan: Plan, fold: Fold, seed: int, judged_on: EpisodeList, options:
     changes = {key: value for key, value in plan.changes.items() if not key.startswith("test.")}
     previous, stages = "", dict[str, Any]()
     for stage in plan.stages:
-        stages = stages | {stage.name: stage.stage.plain()}
+        stages = stages | {stage.name: stage.stage.to_dict()}
         identity = [
             TRAINING_REVISION,
             protocol.train.hash,
@@ -49,7 +51,7 @@ def slots_of(plan: Plan, fold: Fold, seed: int, judged_on: EpisodeList, options:
             seed,
             previous,
         ]
-        identity += [stage.network, identifying(stage.distinct), stage.stage.essence()]
+        identity += [stage.network, identifying(stage.distinct), stage.stage.non_defaults()]
         if stage.episodic:
             identity += [protocol.shots, rules.min_area, rules.sampler, rules.novel_images]
         identity += [fold.training_copies] if fold.training_copies else []
@@ -60,7 +62,7 @@ def slots_of(plan: Plan, fold: Fold, seed: int, judged_on: EpisodeList, options:
         name = slug(f"{protocol.trained_as if stage.episodic else protocol.source.name}-fold{fold.number}")
         parent = _training_folder(options.out / "checkpoints" / slug(stage.network), name, [*map(digest, identities)])
         folder = _code_folder(parent, stage, options.changed_code)
-        header = Training(
+        header = CheckpointMeta(
             network=stage.network,
             code=folder.name,
             settings=stage.settings,
@@ -86,7 +88,7 @@ def _training_folder(network: Path, name: str, digests: list[str]) -> Path:
     return next(chain(named, renamed), network / f"{name}-{digests[0]}")
 
 
-def _code_folder(parent: Path, stage: StagePlan, changed_code: str) -> Path:
+def _code_folder(parent: Path, stage: StageConfig, changed_code: str) -> Path:
     """Each version of the code trains in a folder of its own, so that no weights are ever overwritten."""
     own = parent / stage.code
     if changed_code == "retrain" or (own / WEIGHTS).exists():

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from protocols.checkpoints import Training
-from protocols.episodes.protocol_data import Terms
+from protocols.checkpoints import CheckpointMeta
+from protocols.episodes.protocol_data import RecipeContext
 from registry import METHODS, UserError
 from registry.errors import unknown
 from registry.extras import MMSEG_PREFIX
@@ -26,10 +26,10 @@ from registry.fingerprint import (
 )
 from registry.recipes import Recipe, Stage
 from registry.records import Record
-from registry.storage import Memo, digest, file_digest
+from registry.storage import DiskCache, digest, file_digest
 
 
-class StagePlan(Record):
+class StageConfig(Record):
     """A stage and the network that it trains.
 
     Attributes:
@@ -51,7 +51,7 @@ class StagePlan(Record):
     stage: Stage
 
 
-class Plan(Record):
+class MethodConfig(Record):
     """A method with every setting decided.
 
     Attributes:
@@ -73,19 +73,19 @@ class Plan(Record):
     imported: str
     settings: dict[str, Any]
     recipe: str = ""
-    stages: tuple[StagePlan, ...] = ()
+    stages: tuple[StageConfig, ...] = ()
     changes: dict[str, Any]
     known: tuple[str, ...]
     base_classes: int | None = None
 
 
-def make_plan(
+def resolve_config(
     method: str,
-    terms: Terms,
+    terms: RecipeContext,
     recipe: str,
     overrides: Mapping[str, Any],
-    checkpoint: Training | Path | None = None,
-) -> Plan:
+    checkpoint: CheckpointMeta | Path | None = None,
+) -> MethodConfig:
     """The plan. Overrides that the method does not know are left for the caller to report.
 
     Args:
@@ -96,18 +96,18 @@ def make_plan(
         checkpoint: The header of our checkpoint, or the path of the authors'. Its settings replace the recipe's.
     """
     entry = METHODS.entry(method)
-    given = file_digest(checkpoint) if isinstance(checkpoint, Path) else checkpoint and checkpoint.plain()
+    given = file_digest(checkpoint) if isinstance(checkpoint, Path) else checkpoint and checkpoint.to_dict()
     request = [method, entry.module, str(entry.file), recipe, {key: repr(value) for key, value in overrides.items()}]
-    memo = Memo("plans", [str(ROOT), str(Path.cwd()), request, given, terms])
+    memo = DiskCache("plans", [str(ROOT), str(Path.cwd()), request, given, terms])
     if (kept := memo.get()) and unchanged(kept["sources"]) and kept["neighbours"] == _neighbours(kept["sources"]):
-        return Plan.model_validate(kept["plan"])
+        return MethodConfig.model_validate(kept["plan"])
 
     check_imported(METHODS.get(method))
     plan, sources = _resolve(method, terms, recipe, overrides, checkpoint)
     # An installed plug-in can move to other files, and a config can be edited, without changing these.
     if sources and entry.file is not None and MMSEG_PREFIX not in plan.settings["backbone"]:
         sources[__file__] = content_digest(Path(__file__))
-        memo.put({"sources": sources, "neighbours": _neighbours(sources), "plan": plan.plain()})
+        memo.put({"sources": sources, "neighbours": _neighbours(sources), "plan": plan.to_dict()})
     return plan
 
 
@@ -130,8 +130,12 @@ def identifying(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _resolve(
-    name: str, terms: Terms, recipe_name: str, overrides: Mapping[str, Any], checkpoint: Training | Path | None
-) -> tuple[Plan, dict[str, str]]:
+    name: str,
+    terms: RecipeContext,
+    recipe_name: str,
+    overrides: Mapping[str, Any],
+    checkpoint: CheckpointMeta | Path | None,
+) -> tuple[MethodConfig, dict[str, str]]:
     """Returns the plan, and the files that it depends on; none if those could not all be found."""
     from protocols.evaluation.plugin_checks import loaded_files
     from protocols.jobs.imported_checkpoint import import_checkpoint
@@ -142,7 +146,7 @@ def _resolve(
     if not issubclass(method, Method):
         raise UserError(f"'{name}' is not a method: derive {method.__name__} from registry.method.Method.")
     recipes, imported = method.recipes(terms.benchmark, terms.shots), None
-    if isinstance(checkpoint, Training):
+    if isinstance(checkpoint, CheckpointMeta):
         recipe = Recipe(checkpoint.settings)
     elif checkpoint:
         imported = import_checkpoint(method, checkpoint, terms.shots)
@@ -173,15 +177,15 @@ def _resolve(
         files, ran = loaded_files(method, variant, Task(terms.shots, base_classes or 1))
         loaded, whole = loaded | files, whole and ran
     code = fingerprint_with(method, loaded)
-    plan = Plan(
+    plan = MethodConfig(
         method=name,
         title=vars(method).get("title") or name,
         code=code.code,
         imported=fingerprint(method).code,
-        settings=scored.plain(),
+        settings=scored.to_dict(),
         recipe=recipe_name if stages else "",
         stages=tuple(
-            _stage_plan(name, settings.plain(), key, stage, code.code)
+            _stage_plan(name, settings.to_dict(), key, stage, code.code)
             for key, stage in stages.items()
             if not stage.skipped
         ),
@@ -214,16 +218,16 @@ def _stages(recipe: Recipe, share: float, overrides: Mapping[str, Any]) -> tuple
     return stages, changes
 
 
-def _stage_plan(name: str, settings: dict[str, Any], stage_name: str, stage: Stage, code: str) -> StagePlan:
+def _stage_plan(name: str, settings: dict[str, Any], stage_name: str, stage: Stage, code: str) -> StageConfig:
     method = METHODS.get(name)
     if part := method.parts.get(stage_name):  # only the part's own settings identify it, so that methods can share it
         settings = _under("", part.Settings.model_fields, settings) | {"size": stage.crop or settings["size"]}
-    return StagePlan(
+    return StageConfig(
         name=stage_name,
         network=part.__name__ if part else name,
         episodic=part is None,
         code=fingerprint(part).code if part else code,
         settings=settings,
-        distinct=(part or method).Settings.parse(settings).essence(),
+        distinct=(part or method).Settings.parse(settings).non_defaults(),
         stage=stage,
     )

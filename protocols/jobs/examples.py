@@ -23,7 +23,7 @@ def save_examples(job: Job, hardware: Hardware) -> None:
     episodes, result = job.lists[0].episodes, Result.load(job.result_path(job.lists[0]))
     best, worst = extreme_places(result.counts)
     places = {episodes[place]: place for place in (*shared_places(result.counts), *best, *worst)}
-    method, examples = load_for_eval(job.model, list(job.slots())).to(hardware.device), {}
+    method, examples = load_for_eval(job.model, list(job.stage_checkpoints())).to(hardware.device), {}
     for batch in predictions(method, job.fold, list(places), hardware, job.options.precision):
         for row, (episode, truth) in enumerate(zip(batch.episodes, batch.truths, strict=True)):
             found = margins(batch.prediction.scores[row][None], method.frame, truth.shape)[0] > 0

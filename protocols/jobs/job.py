@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from protocols.checkpoints import Training
+from protocols.checkpoints import CheckpointMeta
 from protocols.episodes.fold import Fold
 from protocols.evaluation.results import SCORING_REVISION, result_path
-from protocols.jobs.checkpoint_lookup import StageCheckpoint, slots_of
-from protocols.jobs.config import Plan, identifying
+from protocols.jobs.checkpoint_lookup import StageCheckpoint, stage_checkpoints
+from protocols.jobs.config import MethodConfig, identifying
 from protocols.options import Options
 from registry.episodes import EpisodeList
 from registry.examples import examples_path
 from registry.storage import digest, file_digest, slug
 
 
-class Model(NamedTuple):
+class ModelSpec(NamedTuple):
     """All that it takes to build a method.
 
     Attributes:
@@ -28,12 +28,12 @@ class Model(NamedTuple):
         header: Its record of training, unless it is the authors'.
     """
 
-    plan: Plan
+    plan: MethodConfig
     shots: int
     base_classes: int
     seed: int = 0
     checkpoint: Path | None = None
-    header: Training | None = None
+    header: CheckpointMeta | None = None
 
 
 @dataclass(frozen=True)
@@ -50,22 +50,22 @@ class Job:
         header: Its record of training, unless it is the authors'.
     """
 
-    plan: Plan
+    plan: MethodConfig
     fold: Fold
     train_seed: int
     lists: Sequence[EpisodeList]
     options: Options
     checkpoint: Path | None = None
-    header: Training | None = None
+    header: CheckpointMeta | None = None
 
     def __str__(self) -> str:
         return f"{self.plan.title} on {self.fold}" + (f", training seed {self.train_seed}" if self.train_seed else "")
 
     @property
-    def model(self) -> Model:
+    def model(self) -> ModelSpec:
         """What it builds."""
         shots = self.fold.protocol.shots
-        return Model(self.plan, shots, len(self.fold.base), self.train_seed, self.checkpoint, self.header)
+        return ModelSpec(self.plan, shots, len(self.fold.base), self.train_seed, self.checkpoint, self.header)
 
     @property
     def origin(self) -> Literal["training-free", "untrained", "trained", "checkpoint", "imported"]:
@@ -74,18 +74,18 @@ class Job:
             return "checkpoint" if self.header else "imported"
         return "trained" if self.plan.stages else "untrained" if self.plan.recipe else "training-free"
 
-    def slots(self) -> Iterator[StageCheckpoint]:
+    def stage_checkpoints(self) -> Iterator[StageCheckpoint]:
         """Each stage's slot, as far as the first that is unfinished."""
-        return slots_of(self.plan, self.fold, self.train_seed, self.lists[0], self.options)
+        return stage_checkpoints(self.plan, self.fold, self.train_seed, self.lists[0], self.options)
 
     @property
     def trained(self) -> bool:
         """Whether no training is left."""
-        return all(slot.weights.exists() for slot in self.slots())
+        return all(slot.weights.exists() for slot in self.stage_checkpoints())
 
     def identity(self, episodes: EpisodeList | None = None) -> str:
         """The digest of all that can move a score: on those episodes, or on any. The job must be trained."""
-        files = [self.checkpoint] if self.checkpoint else [slot.weights for slot in self.slots()]
+        files = [self.checkpoint] if self.checkpoint else [slot.weights for slot in self.stage_checkpoints()]
         # Our checkpoints hold every weight, so the file that their encoder started from need not be there any more.
         settings = self.plan.settings if self.header else identifying(self.plan.settings)
         model = [self.plan.method, self.plan.code, settings, self.origin, [file_digest(file) for file in files]]

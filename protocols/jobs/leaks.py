@@ -5,10 +5,10 @@ import unicodedata
 from dataclasses import replace
 from pathlib import Path
 
-from protocols.checkpoints import Training
+from protocols.checkpoints import CheckpointMeta
 from protocols.episodes.fold import Fold
 from protocols.options import Options
-from protocols.runtime.console import say
+from protocols.runtime.console import log
 from registry import UserError
 from registry.errors import NoData
 
@@ -20,7 +20,7 @@ SYNONYMS = {
 """The names that public data sets give to one class."""
 
 
-def unseen_part(fold: Fold, path: Path, header: Training | None, options: Options) -> Fold:
+def unseen_part(fold: Fold, path: Path, header: CheckpointMeta | None, options: Options) -> Fold:
     """Returns the fold to score a checkpoint on: all of it, or under `protocol.seen=skip` what training did not see."""
     if header is None:
         if len(fold.protocol.fold_numbers(options.folds)) > 1 and "{fold}" not in str(options.checkpoint):
@@ -47,11 +47,11 @@ def unseen_part(fold: Fold, path: Path, header: Training | None, options: Option
             "images out with --set protocol.seen=skip."
         )
     if classes or images:
-        say(f"Left out of {fold}, as {path} was trained on them: {len(images):,} images, and {names or 'no class'}.")
+        log(f"Left out of {fold}, as {path} was trained on them: {len(images):,} images, and {names or 'no class'}.")
     return rest if classes or images else fold
 
 
-def _seen_classes(header: Training, fold: Fold) -> list[int]:
+def _seen_classes(header: CheckpointMeta, fold: Fold) -> list[int]:
     """Returns the tested classes that the training saw, in any data set and under any spelling."""
     protocol, split = fold.protocol, fold.protocol.test.split
     if protocol.benchmark.standing(protocol.test) == "generated":  # a drawn bridge is not the class of real ones
@@ -69,7 +69,7 @@ def _seen_classes(header: Training, fold: Fold) -> list[int]:
     return [label for label in fold.tested if split.classes[label] in exact or _spoken(split.classes[label]) in spoken]
 
 
-def _seen_images(path: Path, header: Training, fold: Fold) -> list[str]:
+def _seen_images(path: Path, header: CheckpointMeta, fold: Fold) -> list[str]:
     """Returns the images of the test episodes that the training saw."""
     protocol, queries = fold.protocol, fold.test_pools.queries
     if header.seen_images is not None:

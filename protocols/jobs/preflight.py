@@ -11,11 +11,11 @@ from protocols.evaluation.plugin_checks import check_independent
 from protocols.jobs.build import build_model, load_for_eval, load_pretrained, load_stages
 from protocols.jobs.job import Job
 from protocols.runtime import distributed
-from protocols.runtime.console import duration, say
+from protocols.runtime.console import duration, log
 from protocols.runtime.device import Hardware
 from protocols.runtime.parallel import prefetch, thread_pool
-from protocols.training.datasets import Lessons, lessons_for
-from protocols.training.trainer import Position, Trainer
+from protocols.training.datasets import TrainDataset, train_dataset
+from protocols.training.trainer import ResumeState, Trainer
 from registry import METHODS
 from registry.fingerprint import is_built_in
 from registry.storage import digest
@@ -23,16 +23,18 @@ from registry.storage import digest
 LONG_SECONDS = 3600
 
 
-def rehearse(jobs: Sequence[Job], hardware: Hardware) -> None:
+def preflight(jobs: Sequence[Job], hardware: Hardware) -> None:
     """Meets, before any training, the errors that each method would otherwise meet hours later."""
     trainings: dict[str, dict[object, Job]] = defaultdict(dict)
     for job in jobs:
         if not job.trained:  # jobs that differ only in their test share one training
-            alike = digest([job.fold.protocol.trained_as, [stage.plain() for stage in job.plan.stages]])
-            trainings[alike].setdefault(next(job.slots()).folder, job)
+            alike = digest([job.fold.protocol.trained_as, [stage.to_dict() for stage in job.plan.stages]])
+            trainings[alike].setdefault(next(job.stage_checkpoints()).folder, job)
     plugins = {job.plan.method: job for job in reversed(jobs) if not is_built_in(METHODS.get(job.plan.method))}
     for job in plugins.values() if trainings else ():
-        method = load_stages(job.model, ()) if not job.trained else load_for_eval(job.model, list(job.slots()))
+        method = (
+            load_stages(job.model, ()) if not job.trained else load_for_eval(job.model, list(job.stage_checkpoints()))
+        )
         check_independent(method.to(hardware.device), job.fold, job.lists[0].episodes, hardware)
     for group in trainings.values():
         _announce(list(group.values()), hardware)
@@ -41,7 +43,7 @@ def rehearse(jobs: Sequence[Job], hardware: Hardware) -> None:
         if job is jobs[0]:  # it is about to fetch its weights anyway
             continue
         if job.trained:
-            load_for_eval(job.model, list(job.slots()))
+            load_for_eval(job.model, list(job.stage_checkpoints()))
         else:
             load_pretrained(build_model(job.model))
 
@@ -49,20 +51,20 @@ def rehearse(jobs: Sequence[Job], hardware: Hardware) -> None:
 def _announce(jobs: Sequence[Job], hardware: Hardware) -> None:
     first, seconds, steps = jobs[0], 0.0, 0
     if first.plan.recipe == "paper" and hardware.device.type == "cpu":
-        say(f"Recipe paper is meant for a GPU, and --recipe quick for a CPU. Timing a few steps of {first.plan.title}.")
+        log(f"Recipe paper is meant for a GPU, and --recipe quick for a CPU. Timing a few steps of {first.plan.title}.")
     for place, plan in enumerate(first.plan.stages):
         network, left = build_model(first.model, plan).to(hardware.device), 0
         for job in reversed(jobs):  # so that the timed lessons are those that the network was built for
-            lessons = lessons_for(network, job.fold, plan.stage, job.train_seed, hardware)
-            length = plan.stage.length(lessons.images)
+            dataset = train_dataset(network, job.fold, plan.stage, job.train_seed, hardware)
+            length = plan.stage.length(dataset.images)
             left += length - _steps_taken(job, place, length)
         if left:
             steps, seconds = (
                 steps + left,
-                seconds + left * plan.stage.batch * _seconds_per_item(lessons) / distributed.SIZE,
+                seconds + left * plan.stage.batch * _seconds_per_item(dataset) / distributed.WORLD_SIZE,
             )
     long = seconds > LONG_SECONDS and first.plan.recipe != "quick"
-    say(
+    log(
         f"Training {first.plan.title} on {first.fold.protocol.trained_as} with recipe {first.plan.recipe}: {steps:,} "
         f"steps to go, about {duration(seconds)} on {hardware.name}."
         + (" For a result in minutes, stop and use --recipe quick." if long else "")
@@ -70,25 +72,25 @@ def _announce(jobs: Sequence[Job], hardware: Hardware) -> None:
 
 
 def _steps_taken(job: Job, place: int, length: int) -> int:
-    slot = next(islice(job.slots(), place, None), None)
+    slot = next(islice(job.stage_checkpoints(), place, None), None)
     if slot is None:
         return 0
     if slot.weights.exists():
         return length
-    return Position.of(slot.snapshot).step if slot.snapshot.exists() else 0
+    return ResumeState.of(slot.snapshot).step if slot.snapshot.exists() else 0
 
 
-def _seconds_per_item(lessons: Lessons) -> float:
+def _seconds_per_item(dataset: TrainDataset) -> float:
     """Times a few small steps, loading included. They change the network, which must then be thrown away."""
-    batch, trainer = lessons.stage.batch, Trainer(lessons, alone=True)
-    normalised = any(isinstance(module, nn.BatchNorm2d) for module in lessons.network.modules())
+    batch, trainer = dataset.stage.batch, Trainer(dataset, alone=True)
+    normalised = any(isinstance(module, nn.BatchNorm2d) for module in dataset.network.modules())
     fewest = min(batch, 2 if normalised else 1)
-    items = iter(lessons.items(range(2 * (fewest + batch))))
-    with thread_pool(lessons.hardware.workers) as pool:
+    items = iter(dataset.items(range(2 * (fewest + batch))))
+    with thread_pool(dataset.hardware.workers) as pool:
 
         def timed(count: int) -> float:
             start, trainer.step = time.perf_counter(), 0
-            trainer.learn(*next(prefetch(pool, [list(islice(items, count))], lessons.needs, lessons.load)))
+            trainer.train_step(*next(prefetch(pool, [list(islice(items, count))], dataset.needs, dataset.load)))
             return (time.perf_counter() - start) / count
 
         seconds = min(timed(fewest), timed(fewest))  # the first warms up

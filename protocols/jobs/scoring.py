@@ -9,12 +9,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from protocols.checkpoints import Training
+from protocols.checkpoints import CheckpointMeta
 from protocols.data.images import write_image
 from protocols.evaluation.evaluator import Outcome, evaluate
 from protocols.evaluation.external import mask_names
 from protocols.evaluation.plugin_checks import check_independent
-from protocols.evaluation.predictions import Predicted, margins
+from protocols.evaluation.predictions import BatchOutput, margins
 from protocols.evaluation.results import provenance, save_result
 from protocols.jobs.build import load_for_eval, weights_hash
 from protocols.jobs.config import identifying
@@ -45,15 +45,15 @@ class Progress(Stored):
 
 def score_job(job: Job, hardware: Hardware, *, wait: bool = True) -> None:
     """Writes a result for each of the job's episode lists that has none, and the masks if they are asked for."""
-    if not distributed.led(job.unscored) and not job.masks_folder:
+    if not distributed.run_on_main(job.unscored) and not job.masks_folder:
         return
     path = job.options.out / "progress" / f"{job.identity()}.json"
     with exclusive(path.with_suffix(".lock"), job, wait=wait):
-        lists = distributed.led(job.unscored)
+        lists = distributed.run_on_main(job.unscored)
         wanted = {episode for episodes in (job.lists if job.masks_folder else lists) for episode in episodes.episodes}
         if not wanted:
             return
-        method = load_for_eval(job.model, list(job.slots())).to(hardware.device)
+        method = load_for_eval(job.model, list(job.stage_checkpoints())).to(hardware.device)
         check_independent(method, job.fold, job.lists[0].episodes, hardware)
         outcomes, seconds = _count(job, method, wanted, path, hardware)
 
@@ -66,14 +66,16 @@ def score_job(job: Job, hardware: Hardware, *, wait: bool = True) -> None:
             if outcomes.keys() == wanted:  # otherwise it also holds the work of another, unfinished command
                 path.unlink(missing_ok=True)
 
-        distributed.led(save)
+        distributed.run_on_main(save)
 
 
 def _count(
     job: Job, method: Method, episodes: set[Episode], path: Path, hardware: Hardware
 ) -> tuple[dict[Episode, Outcome], float]:
     """The outcomes of all seeds' episodes, which run together to share the cache, and the seconds that they took."""
-    before = distributed.led(lambda: Progress.load(path) if path.exists() and not job.masks_folder else Progress())
+    before = distributed.run_on_main(
+        lambda: Progress.load(path) if path.exists() and not job.masks_folder else Progress()
+    )
     similarities = before.similarities or (None,) * len(before.counted)
     outcomes = {episode: Outcome(row, each) for (episode, row), each in zip(before.counted, similarities, strict=True)}
     left = episodes - outcomes.keys()
@@ -83,7 +85,7 @@ def _count(
         return before.seconds + time.perf_counter() - start
 
     def keep() -> None:
-        if distributed.LEADS:
+        if distributed.IS_MAIN:
             counted = tuple((episode, outcome.counts) for episode, outcome in outcomes.items())
             similarities = tuple(outcome.similarity for outcome in outcomes.values())
             Progress(counted=counted, similarities=similarities, seconds=seconds()).save(path)
@@ -103,7 +105,7 @@ def _count(
     return outcomes, seconds()
 
 
-def _mask_writer(job: Job, folder: Path, frame: Frame) -> Callable[[Predicted], None]:
+def _mask_writer(job: Job, folder: Path, frame: Frame) -> Callable[[BatchOutput], None]:
     """Saves each prediction where `score` looks for an outside model's."""
     names = {
         episode: name
@@ -111,7 +113,7 @@ def _mask_writer(job: Job, folder: Path, frame: Frame) -> Callable[[Predicted], 
         for episode, name in zip(episodes.episodes, mask_names(job.fold, episodes), strict=True)
     }
 
-    def write(batch: Predicted) -> None:
+    def write(batch: BatchOutput) -> None:
         for episode, scores, truth in zip(batch.episodes, batch.prediction.scores, batch.truths, strict=True):
             found = margins(scores[None], frame, truth.shape, job.fold.protocol.rules.score_size)[0] > 0
             write_image(folder / names[episode], found.cpu().numpy() * np.uint8(255))
@@ -154,11 +156,11 @@ def _mean_similarity(outcomes: Sequence[Outcome]) -> float | None:
 
 
 def _model_facts(job: Job, method: Method) -> ModelFacts:
-    plan, slots = job.plan, list(job.slots())
+    plan, slots = job.plan, list(job.stage_checkpoints())
     # A slot may have been filled for another method or under another recipe's name, so this run's own header counts.
     header = job.header or (slots[-1].header if slots else None)
     codes = [(job.header.code, plan.code)] if job.header else [(slot.header.code, slot.plan.code) for slot in slots]
-    stored = job.header or (Training.of(slots[-1].weights) if slots else None)
+    stored = job.header or (CheckpointMeta.of(slots[-1].weights) if slots else None)
     return ModelFacts(
         method=plan.method,
         title=plan.title,

@@ -4,13 +4,13 @@ import glob
 from pathlib import Path
 
 from protocols import checkpoints
-from protocols.checkpoints import SNAPSHOT, Training
-from protocols.jobs.config import Plan
+from protocols.checkpoints import SNAPSHOT, CheckpointMeta
+from protocols.jobs.config import MethodConfig
 from protocols.options import Options
 from registry import UserError
 
 
-def find_checkpoint(template: str, method: str, fold: int) -> tuple[Path, Training | None]:
+def find_checkpoint(template: str, method: str, fold: int) -> tuple[Path, CheckpointMeta | None]:
     """The file for a method and a fold, and its header if it is ours."""
     path = Path(template.replace("{method}", method).replace("{fold}", str(fold))).expanduser()
     matches = [path] if path.is_file() else sorted(filter(Path.is_file, map(Path, glob.glob(str(path)))))  # noqa: PTH207
@@ -24,7 +24,7 @@ def find_checkpoint(template: str, method: str, fold: int) -> tuple[Path, Traini
     text = checkpoints.read_header(path) if checkpoints.is_safetensors(path) else None
     if text is None:
         return path, None
-    header = Training.from_json(text, origin=path)
+    header = CheckpointMeta.from_json(text, origin=path)
     if header.network != method:
         raise UserError(
             f"{path} holds weights of '{header.network}', not of '{method}'. Give a checkpoint of '{method}', or put "
@@ -33,7 +33,7 @@ def find_checkpoint(template: str, method: str, fold: int) -> tuple[Path, Traini
     return path, header
 
 
-def check_checkpoint(path: Path, header: Training | None, plan: Plan, options: Options) -> None:
+def check_checkpoint(path: Path, header: CheckpointMeta | None, plan: MethodConfig, options: Options) -> None:
     """Refuses one of our checkpoints if the settings or the code would misdescribe it."""
     if header is None:
         return

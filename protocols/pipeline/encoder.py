@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from protocols.pipeline.cache import FeatureCache
-from protocols.pipeline.loader import Cast, Loaded, Use
+from protocols.pipeline.loader import EpisodeKeys, ImageKey, Sample
 from protocols.runtime.parallel import chunks
 from registry.method import Episodes, Features, Method, sent
 
@@ -26,7 +26,7 @@ def to_images(pixels: Sequence[np.ndarray], device: torch.device) -> Tensor:
 
 
 @dataclass
-class Steps:
+class EpisodeEncoder:
     """Runs each step once for each image that needs it.
 
     Attributes:
@@ -44,10 +44,13 @@ class Steps:
     unlabelled_gradient: bool = True
 
     def episodes(
-        self, casts: Sequence[Cast], load: Callable[[list[Use]], Mapping[Use, Loaded]], classes: Tensor | None = None
+        self,
+        casts: Sequence[EpisodeKeys],
+        load: Callable[[list[ImageKey]], Mapping[ImageKey, Sample]],
+        classes: Tensor | None = None,
     ) -> Episodes:
         """Encodes the episodes. `load` gives the arrays of the uses that are not cached."""
-        roles: list[list[tuple[Use, ...]]] = [
+        roles: list[list[tuple[ImageKey, ...]]] = [
             [(cast.query,) for cast in casts],
             [cast.supports for cast in casts],
             [cast.unlabelled for cast in casts],
@@ -66,7 +69,9 @@ class Steps:
         seeds = tuple(cast.episode.seed for cast in casts)
         return Episodes({name: tensor[:, 0] for name, tensor in query.items()}, supports, unlabelled, seeds, classes)
 
-    def _cached(self, uses: Iterable[Use], load: Callable[[list[Use]], Mapping[Use, Loaded]]) -> dict[Use, Features]:
+    def _cached(
+        self, uses: Iterable[ImageKey], load: Callable[[list[ImageKey]], Mapping[ImageKey, Sample]]
+    ) -> dict[ImageKey, Features]:
         rows = {use: row for use in uses if (row := self.cache.get(use)) is not None}
         missing = [use for use in uses if use not in rows]
         loaded = load(missing)
@@ -78,7 +83,7 @@ class Steps:
                     self.cache.put(use, row)
         return rows
 
-    def _encode(self, uses: Sequence[Use], loaded: Mapping[Use, Loaded]) -> dict[Hashable, Features]:
+    def _encode(self, uses: Sequence[ImageKey], loaded: Mapping[ImageKey, Sample]) -> dict[Hashable, Features]:
         pixels = {use.view: loaded[use].pixels for use in uses}
         rows: dict[Hashable, Features] = {view: row for view in pixels if (row := self.cache.get(view)) is not None}
         for views in chunks([view for view in pixels if view not in rows], self.chunk):
@@ -89,8 +94,8 @@ class Steps:
         return rows
 
     def _in_role(
-        self, uses: Sequence[Use], encoded: Mapping[Hashable, Features], loaded: Mapping[Use, Loaded]
-    ) -> dict[Use, Features]:
+        self, uses: Sequence[ImageKey], encoded: Mapping[Hashable, Features], loaded: Mapping[ImageKey, Sample]
+    ) -> dict[ImageKey, Features]:
         features = _collate([encoded[use.view] for use in uses])
         arrays = [loaded[use] for use in uses]
         if uses[0].role == "query":
@@ -121,7 +126,7 @@ def _rows(features: Features, count: int) -> list[Features]:
     return [{name: column[place] for name, column in columns.items()} for place in range(count)]
 
 
-def _by_episode(role: Sequence[Sequence[Use]], rows: Mapping[Use, Features]) -> Features:
+def _by_episode(role: Sequence[Sequence[ImageKey]], rows: Mapping[ImageKey, Features]) -> Features:
     """`(B, slots, …)` tensors, with zeros where an episode has fewer images than another."""
     slots = max(map(len, role))
     if not slots:

@@ -12,7 +12,7 @@ from registry.episodes import Episode
 from registry.method import Method, Unlabelled
 
 
-class Use(NamedTuple):
+class ImageKey(NamedTuple):
     """An image in a role. Equal uses give equal features.
 
     Attributes:
@@ -33,21 +33,21 @@ class Use(NamedTuple):
         return self.name, self.draw
 
 
-class Cast(NamedTuple):
+class EpisodeKeys(NamedTuple):
     """An episode, with the use of each of its images."""
 
     episode: Episode
-    query: Use
-    supports: tuple[Use, ...]
-    unlabelled: tuple[Use, ...]
+    query: ImageKey
+    supports: tuple[ImageKey, ...]
+    unlabelled: tuple[ImageKey, ...]
 
     @property
-    def uses(self) -> tuple[Use, ...]:
+    def uses(self) -> tuple[ImageKey, ...]:
         """All of them."""
         return (self.query, *self.supports, *self.unlabelled)
 
 
-class Loaded(NamedTuple):
+class Sample(NamedTuple):
     """A use in the frame: `(S, S, 3)` uint8 pixels, the `(S, S)` mask, and the arrays of `inspect_unlabelled`."""
 
     pixels: np.ndarray
@@ -70,27 +70,27 @@ class Loader:
         self.training = augmentation is not None
         self.augmentation = augmentation or Augmentation(method.frame)
 
-    def cast(self, episode: Episode, wanted: Unlabelled) -> Cast:
+    def cast(self, episode: Episode, wanted: Unlabelled) -> EpisodeKeys:
         """Adds the unlabelled images, and gives each image its own view."""
         views = self.augmentation.views
 
-        def use(role: Any, name: str, class_id: int) -> Use:
+        def use(role: Any, name: str, class_id: int) -> ImageKey:
             draw = 0 if views == 1 else draw_seed(episode.seed, name)
-            return Use(role, name, draw % views if views else draw, class_id)
+            return ImageKey(role, name, draw % views if views else draw, class_id)
 
         unlabelled = self.sampler.unlabelled(episode, wanted.count, wanted.source)
-        return Cast(
+        return EpisodeKeys(
             episode,
             use("query", episode.query, episode.class_id if self.training else 0),
             tuple(use("support", name, episode.class_id) for name in episode.supports),
             tuple(use("unlabelled", name, 0) for name in unlabelled),
         )
 
-    def load(self, use: Use) -> Loaded:
+    def load(self, use: ImageKey) -> Sample:
         """Reads an image, and its labels only if the use has a class."""
         pixels = self.split.image(use.name)
         mask = np.zeros(pixels.shape[:2], np.uint8)
         if use.class_id:
             mask = self.split.mask(use.name, use.class_id, self.supports if use.role == "support" else "dense")
         pixels, mask = self.augmentation(pixels, mask, use.draw, keep_target=use.role == "support")
-        return Loaded(pixels, mask, self.method.inspect_unlabelled(pixels) if use.role == "unlabelled" else {})
+        return Sample(pixels, mask, self.method.inspect_unlabelled(pixels) if use.role == "unlabelled" else {})

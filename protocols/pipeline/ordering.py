@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
-from protocols.pipeline.loader import Cast
+from protocols.pipeline.loader import EpisodeKeys
 from registry.episodes import Episode
 
 
@@ -28,7 +28,7 @@ def for_reuse(episodes: Iterable[Episode]) -> list[Episode]:
     return ordered
 
 
-def schedule_of(batches: Sequence[Sequence[Cast]]) -> dict[Hashable, list[int]]:
+def schedule_of(batches: Sequence[Sequence[EpisodeKeys]]) -> dict[Hashable, list[int]]:
     """The batches that need each use, and each view: a view is needed when one of its uses first comes up."""
     schedule: dict[Hashable, list[int]] = defaultdict(list)
     for number, casts in enumerate(batches):

@@ -9,11 +9,11 @@ import numpy as np
 from torch import nn
 
 from protocols.benchmarks import synthetic_scenes
-from protocols.evaluation.fixed_support import Prompted
+from protocols.evaluation.fixed_support import FixedSupportModel
 from protocols.evaluation.predictions import margins
 from protocols.evaluation.results import now, versions
 from protocols.jobs.build import build_model
-from protocols.jobs.job import Model
+from protocols.jobs.job import ModelSpec
 from protocols.options import REPEATS, Options
 from protocols.profiling.counters import OTHER, PeakMemory, macs_by_component
 from protocols.runtime.console import progress
@@ -27,24 +27,24 @@ WARM_UPS = 2
 Supports = list[tuple[np.ndarray, np.ndarray]]
 
 
-def kept_profile(model: Model, benchmark: str, options: Options) -> Profile:
+def kept_profile(model: ModelSpec, benchmark: str, options: Options) -> Profile:
     """The model's profile in the output folder, measured now if it is not there."""
     path = _path(model, benchmark, options)
     return Profile.load(path) if path.exists() else new_profile(model, benchmark, options, REPEATS)
 
 
-def new_profile(model: Model, benchmark: str, options: Options, repeats: int) -> Profile:
+def new_profile(model: ModelSpec, benchmark: str, options: Options, repeats: int) -> Profile:
     """Measures the model on that benchmark's recipe, and writes the profile."""
     hardware, plan, path = Hardware.of(options), model.plan, _path(model, benchmark, options)
-    with hardware.explaining_memory():
+    with hardware.oom_hint():
         method: Method = build_model(model).to(hardware.device).eval()
         size, others = method.frame.size, method.unlabelled.count
         images = [_scene(number, size) for number in range(model.shots + others + hardware.batch_for(size))]
         supports, rest = images[: model.shots], [pixels for pixels, _ in images[model.shots :]]
         unlabelled, queries = rest[:others], rest[others:]
 
-        def prompt(supports: Supports = supports) -> Prompted:
-            return Prompted(method, supports, unlabelled, hardware, options.precision)
+        def prompt(supports: Supports = supports) -> FixedSupportModel:
+            return FixedSupportModel(method, supports, unlabelled, hardware, options.precision)
 
         def episode(supports: Supports = supports) -> None:
             prompted = prompt(supports)
@@ -85,7 +85,7 @@ def new_profile(model: Model, benchmark: str, options: Options, repeats: int) ->
     return profile
 
 
-def _path(model: Model, benchmark: str, options: Options) -> Path:
+def _path(model: ModelSpec, benchmark: str, options: Options) -> Path:
     plan, device = model.plan, Hardware.of(options).name
     identity = digest([plan.method, plan.code, plan.settings, benchmark, model.shots, options.precision, device])
     return options.out / "profiles" / f"{slug(plan.method)}-{identity}.json"

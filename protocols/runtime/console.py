@@ -9,16 +9,16 @@ from tqdm import tqdm
 from protocols.runtime import distributed
 
 
-def say(message: str) -> None:
+def log(message: str) -> None:
     """Prints a line without breaking a progress bar. In a team, only the leader speaks."""
-    if distributed.LEADS:
+    if distributed.IS_MAIN:
         tqdm.write(message, file=sys.stderr)
 
 
 @cache
-def say_once(message: str) -> None:
+def log_once(message: str) -> None:
     """Prints a line, unless this process has printed it already."""
-    say(message)
+    log(message)
 
 
 def progress(label: str, total: int, unit: str, *, done: int = 0) -> Any:
@@ -33,7 +33,7 @@ def progress(label: str, total: int, unit: str, *, done: int = 0) -> Any:
         maxinterval=2 * interval + 10,
         dynamic_ncols=True,
         smoothing=0.05,
-        disable=not (label and distributed.LEADS),
+        disable=not (label and distributed.IS_MAIN),
     )
 
 

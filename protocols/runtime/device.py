@@ -54,13 +54,17 @@ class Hardware:
         # A GPU encodes an image sooner than a disk returns its features.
         disk = 64 * (device.type == "cpu") if options.disk_cache_gb is None else options.disk_cache_gb
         return cls(
-            device, options.batch_size, options.workers, options.cache_mb * 2**20, disk * 2**30 // distributed.SIZE
+            device,
+            options.batch_size,
+            options.workers,
+            options.cache_mb * 2**20,
+            disk * 2**30 // distributed.WORLD_SIZE,
         )
 
     @property
     def name(self) -> str:
         """The GPU's or the processor's model."""
-        processes = f", {distributed.SIZE} processes" if distributed.SIZE > 1 else ""
+        processes = f", {distributed.WORLD_SIZE} processes" if distributed.WORLD_SIZE > 1 else ""
         if self.device.type == "cuda":
             return torch.cuda.get_device_name(self.device) + processes
         if self.device.type != "cpu":
@@ -78,7 +82,7 @@ class Hardware:
             torch.accelerator.synchronize(self.device)
 
     @contextmanager
-    def explaining_memory(self) -> Iterator[None]:
+    def oom_hint(self) -> Iterator[None]:
         """Turns a lack of device memory into an error with its remedy."""
         try:
             yield
@@ -98,7 +102,7 @@ class Hardware:
         return "bf16" if native else "fp32"
 
     @contextmanager
-    def computing_in(self, precision: str) -> Iterator[None]:
+    def autocast(self, precision: str) -> Iterator[None]:
         """Autocast for `bf16` and `fp16`. What stays in float32 is true float32, never TF32."""
         backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined,unused-ignore]
         before = [backend.fp32_precision for backend in backends]

@@ -20,37 +20,37 @@ if TYPE_CHECKING:
 Value = TypeVar("Value")
 
 _LAUNCHED = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"} <= os.environ.keys()
-RANK, SIZE, LOCAL_RANK = (
+RANK, WORLD_SIZE, LOCAL_RANK = (
     (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")) if _LAUNCHED else (0, 1, 0)
 )
-LEADS = RANK == 0
+IS_MAIN = RANK == 0
 
 
-def share(items: Sequence[Value]) -> Sequence[Value]:
+def shard(items: Sequence[Value]) -> Sequence[Value]:
     """This process's run of the items. The runs differ in length by at most one, and none is padded."""
-    return items[RANK * len(items) // SIZE : (RANK + 1) * len(items) // SIZE]
+    return items[RANK * len(items) // WORLD_SIZE : (RANK + 1) * len(items) // WORLD_SIZE]
 
 
 def gather(value: Value) -> list[Value]:
     """Every process's value, in rank order."""
-    if SIZE == 1:
+    if WORLD_SIZE == 1:
         return [value]
-    values: list[Any] = [None] * SIZE
+    values: list[Any] = [None] * WORLD_SIZE
     with _connected() as distributed:
         distributed.all_gather_object(values, value, group=_group())
     return values
 
 
-def led(work: Callable[[], Value]) -> Value:
+def run_on_main(work: Callable[[], Value]) -> Value:
     """The leader does the work. The others wait for it, and get its outcome."""
-    return gather(work() if LEADS else None)[0]  # type: ignore[return-value]
+    return gather(work() if IS_MAIN else None)[0]  # type: ignore[return-value]
 
 
-def add_up(tensors: Sequence["Tensor"]) -> None:
+def all_reduce(tensors: Sequence["Tensor"]) -> None:
     """Replaces each of these float32 tensors, which share a device, by its sum over the processes."""
     import torch
 
-    if SIZE > 1 and tensors:
+    if WORLD_SIZE > 1 and tensors:
         flat = torch.cat([tensor.flatten() for tensor in tensors])
         with _connected() as distributed:
             distributed.all_reduce(flat, group=_group())
@@ -66,7 +66,7 @@ def _connected() -> Iterator[Any]:
         yield distributed
     except RuntimeError as error:
         raise UserError(
-            f"Another of the {SIZE} processes has stopped ({cause_of(error)}). See its message, then repeat the "
+            f"Another of the {WORLD_SIZE} processes has stopped ({cause_of(error)}). See its message, then repeat the "
             "command to go on."
         ) from None
 

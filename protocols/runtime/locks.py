@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from protocols.runtime import distributed
-from protocols.runtime.console import say
+from protocols.runtime.console import log
 
 
 class Busy(Exception):
@@ -29,12 +29,12 @@ def exclusive(path: Path, work: object, *, wait: bool = True) -> Iterator[None]:
             lock.acquire(blocking=False)
         except Timeout:
             if wait:
-                say(f"Waiting for another process that is working on {work}.")
+                log(f"Waiting for another process that is working on {work}.")
                 lock.acquire()
         return lock.is_locked
 
     try:
-        if not distributed.led(acquire):
+        if not distributed.run_on_main(acquire):
             raise Busy
         yield
     finally:

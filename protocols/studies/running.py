@@ -9,7 +9,7 @@ from protocols.experiment import check_known, finish, jobs_for, protocol_for
 from protocols.jobs.job import Job
 from protocols.options import Options
 from protocols.runtime import distributed
-from protocols.runtime.console import say
+from protocols.runtime.console import log
 from protocols.studies.definition import Study, Variant, read_study
 from registry import UserError
 from registry.results import ProtocolFacts, Result
@@ -40,13 +40,13 @@ def run_studies(
     results, keys = finish(everything, options), []
     for name, study, rows in planned:
         costs = bool({*study.columns} & {*COST_COLUMNS})
-        filled = distributed.led(lambda rows=rows, costs=costs: tuple(_row(*row, costs=costs) for row in rows))  # type: ignore[misc]
+        filled = distributed.run_on_main(lambda rows=rows, costs=costs: tuple(_row(*row, costs=costs) for row in rows))  # type: ignore[misc]
         data = sorted({job.fold.protocol.name + job.fold.protocol.test.hash for _, jobs in rows for job in jobs})
-        variants = [variant.plain() for variant, _ in rows]
+        variants = [variant.to_dict() for variant, _ in rows]
         asked = options.model_dump(mode="json", include=DECIDING)
-        keys.append(key := digest([name, study.layout.plain(), variants, data, asked]))
-        path = options.out / "studies" / f"{slug(name)}-{key}-{digest([row.plain() for row in filled])}.json"
-        if distributed.LEADS:
+        keys.append(key := digest([name, study.layout.to_dict(), variants, data, asked]))
+        path = options.out / "studies" / f"{slug(name)}-{key}-{digest([row.to_dict() for row in filled])}.json"
+        if distributed.IS_MAIN:
             created = StudyRun.load(path).created if path.exists() else now()
             StudyRun(name=name, key=key, created=created, repeated=now(), layout=study.layout, rows=filled).save(path)
     return results, keys
@@ -61,7 +61,7 @@ def _planned(
     except UserError as error:
         raise UserError(f"{file}: {error}") from None
     if clashes := sorted(options.overrides.keys() & {key for variant in variants for key in variant.set}):
-        say(f"The rows of {file.stem} that set {', '.join(clashes)} keep their own values.")
+        log(f"The rows of {file.stem} that set {', '.join(clashes)} keep their own values.")
     if method not in (None, study.method) or any(map(_is_weak, protocols)):
         study = study.model_copy(update={"quotes": None})  # its rows are no longer the paper's
     rows = []

@@ -12,8 +12,8 @@ from protocols.episodes.fold import Fold
 from protocols.episodes.sampler import Cycle
 from protocols.pipeline.cache import FeatureCache
 from protocols.pipeline.disk_spill import SpillingCache
-from protocols.pipeline.encoder import Steps, to_device, to_images
-from protocols.pipeline.loader import Cast, Loaded, Loader, Use
+from protocols.pipeline.encoder import EpisodeEncoder, to_device, to_images
+from protocols.pipeline.loader import EpisodeKeys, ImageKey, Loader, Sample
 from protocols.pipeline.transforms import Augmentation, Pair
 from protocols.runtime.device import Hardware
 from protocols.runtime.seeding import draw_seed
@@ -23,7 +23,7 @@ from registry.network import Network, Segmenter
 from registry.recipes import Stage
 
 
-class Lessons(ABC):
+class TrainDataset(ABC):
     """An endless, numbered stream of training items, each a pure function of the stream's name and its number.
 
     Attributes:
@@ -55,7 +55,7 @@ class Lessons(ABC):
         """The network's loss terms on a micro-batch."""
 
 
-class EpisodicLessons(Lessons):
+class EpisodeDataset(TrainDataset):
     """Episodes of the base classes, for a method."""
 
     network: Method
@@ -74,21 +74,23 @@ class EpisodicLessons(Lessons):
         cache = SpillingCache(hardware.cache_bytes, disk, hardware.device) if cacheable else FeatureCache(0)
         # On a CPU such images are encoded alone, so that the values do not depend on what the cache happens to hold.
         chunk = 1 if cacheable and hardware.device.type == "cpu" else stage.batch
-        self.steps = Steps(network, hardware.device, cache, chunk, stage.unlabelled_gradient)
+        self.steps = EpisodeEncoder(network, hardware.device, cache, chunk, stage.unlabelled_gradient)
 
-    def items(self, numbers: range) -> Iterable[Cast]:
+    def items(self, numbers: range) -> Iterable[EpisodeKeys]:
         """Episodes with their views."""
         return (self.loader.cast(episode, self.wanted) for episode in self.sampler.episodes(self.stream, numbers))
 
-    def needs(self, items: Sequence[Cast]) -> list[Use]:
+    def needs(self, items: Sequence[EpisodeKeys]) -> list[ImageKey]:
         """Each image of each episode."""
         return [use for cast in items for use in cast.uses]
 
-    def load(self, key: Use) -> Loaded:
+    def load(self, key: ImageKey) -> Sample:
         """An augmented image with its mask."""
         return self.loader.load(key)
 
-    def losses(self, items: Sequence[Cast], loaded: Mapping[Use, Loaded], progress: float) -> dict[str, Tensor]:
+    def losses(
+        self, items: Sequence[EpisodeKeys], loaded: Mapping[ImageKey, Sample], progress: float
+    ) -> dict[str, Tensor]:
         """The method's losses on the queries."""
         device = self.hardware.device
         classes = to_device([np.array(self.places[cast.episode.class_id]) for cast in items], device).flatten()
@@ -97,7 +99,7 @@ class EpisodicLessons(Lessons):
         return self.network.losses(prediction, Target(masks, progress))
 
 
-class MultiClassLessons(Lessons):
+class SegmentationDataset(TrainDataset):
     """Every training image, labelled with the base classes and with novel pixels as background, for a part."""
 
     network: Segmenter
@@ -138,7 +140,7 @@ class MultiClassLessons(Lessons):
         )
 
 
-def lessons_for(network: Any, fold: Fold, stage: Stage, seed: int, hardware: Hardware) -> Lessons:
+def train_dataset(network: Any, fold: Fold, stage: Stage, seed: int, hardware: Hardware) -> TrainDataset:
     """The lessons that suit the network. Every method with the same seed meets the same episodes."""
-    kind = EpisodicLessons if isinstance(network, Method) else MultiClassLessons
+    kind = EpisodeDataset if isinstance(network, Method) else SegmentationDataset
     return kind(network, fold, stage, f"train/{fold.number}/{seed}", hardware)

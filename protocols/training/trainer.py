@@ -24,14 +24,14 @@ from protocols.runtime import distributed
 from protocols.runtime.console import progress
 from protocols.runtime.parallel import chunks, prefetch, thread_pool
 from protocols.runtime.seeding import draw_seed
-from protocols.training.datasets import Lessons
+from protocols.training.datasets import TrainDataset
 from registry import UserError
 from registry.storage import discard_partial, write_text
 
 SNAPSHOT_SECONDS = 60.0
 
 
-class Position(checkpoints.Header):
+class ResumeState(checkpoints.Header):
     """The header of a snapshot.
 
     Attributes:
@@ -46,18 +46,18 @@ class Position(checkpoints.Header):
 
 
 class Trainer:
-    """The state of one stage's training. Each process of a team takes its share of a batch, unless it is `alone`."""
+    """The state of one stage's training. Each process takes its share of a batch, unless it is `alone`."""
 
-    def __init__(self, lessons: Lessons, *, alone: bool = False) -> None:
-        self.shared = distributed.SIZE > 1 and not alone
-        if lessons.stage.batch < distributed.SIZE:
+    def __init__(self, dataset: TrainDataset, *, alone: bool = False) -> None:
+        self.shared = distributed.WORLD_SIZE > 1 and not alone
+        if dataset.stage.batch < distributed.WORLD_SIZE:
             raise UserError(
-                f"A batch of {lessons.stage.batch} cannot be shared between {distributed.SIZE} processes. Start fewer, or "
+                f"A batch of {dataset.stage.batch} cannot be shared between {distributed.WORLD_SIZE} processes. Start fewer, or "
                 "raise train.batch."
             )
-        self.lessons, self.network, self.stage = lessons, lessons.network, lessons.stage
-        self.hardware = lessons.hardware
-        self.steps = self.stage.length(lessons.images)
+        self.dataset, self.network, self.stage = dataset, dataset.network, dataset.stage
+        self.hardware = dataset.hardware
+        self.steps = self.stage.length(dataset.images)
         self.precision = self.hardware.training_precision(self.stage.precision)
         if self.shared and len(precisions := set(distributed.gather(self.precision))) > 1:
             raise UserError(f"The processes' devices train in {' and '.join(sorted(precisions))}. Set train.precision.")
@@ -67,10 +67,10 @@ class Trainer:
         self.best_state: dict[str, Tensor] = {}
         self.log: list[dict[str, Any]] = []
 
-    def learn(self, items: Sequence[Any], loaded: Mapping[Any, Any]) -> dict[str, float]:
+    def train_step(self, items: Sequence[Any], loaded: Mapping[Any, Any]) -> dict[str, float]:
         """Takes one step on this process's items of a batch, and returns its loss terms."""
         self.network.train()
-        torch.manual_seed(draw_seed(self.lessons.stream, "dropout", self.step) + distributed.RANK)
+        torch.manual_seed(draw_seed(self.dataset.stream, "dropout", self.step) + distributed.RANK)
         rate = self.stage.rate(self.step, self.steps)
         for group in self.optimiser.param_groups:
             group["lr"] = rate * group["factor"]
@@ -98,33 +98,33 @@ class Trainer:
         self.step += 1
         return losses
 
-    def run(self, slot: checkpoints.CheckpointDir, label: str, judge: Callable[[], float] | None = None) -> None:
+    def fit(self, slot: checkpoints.CheckpointDir, label: str, validate: Callable[[], float] | None = None) -> None:
         """Trains to the end, from the slot's snapshot if it has one, and writes its checkpoint.
 
         Args:
             slot: Where to. The caller holds its lock.
             label: For the progress bar.
-            judge: Scores the network. If given, it is called after each epoch, and the best weights are the result.
+            validate: Scores the network. If given, it is called after each epoch, and the best weights are the result.
         """
-        distributed.led(lambda: discard_partial(slot.folder))
+        distributed.run_on_main(lambda: discard_partial(slot.folder))
         if slot.snapshot.exists():
             self._resume(slot)
-        lessons, size, epoch = self.lessons, self.stage.batch, self.stage.epoch_steps(self.lessons.images)
-        items = iter(lessons.items(range(self.step * size, self.steps * size)))
-        batches = (distributed.share(list(islice(items, size))) for _ in range(self.step, self.steps))
+        dataset, size, epoch = self.dataset, self.stage.batch, self.stage.epoch_steps(self.dataset.images)
+        items = iter(dataset.items(range(self.step * size, self.steps * size)))
+        batches = (distributed.shard(list(islice(items, size))) for _ in range(self.step, self.steps))
         saved = tick = time.monotonic()
         with (
             thread_pool(self.hardware.workers) as pool,
             progress(label, self.steps, "step", done=self.step) as bar,
             _deferred_signals() as stopping,
         ):
-            for batch, loaded in prefetch(pool, batches, lessons.needs, lessons.load):
+            for batch, loaded in prefetch(pool, batches, dataset.needs, dataset.load):
                 rate = self.stage.rate(self.step, self.steps)
-                losses = self.learn(batch, loaded)
+                losses = self.train_step(batch, loaded)
                 if (
-                    judge
+                    validate
                     and (self.step % epoch == 0 or self.step == self.steps)
-                    and (score := judge()) > self.best_score
+                    and (score := validate()) > self.best_score
                 ):
                     self.best_score = score
                     self.best_state = {key: value.cpu().clone() for key, value in self.network.state_dict().items()}
@@ -135,12 +135,12 @@ class Trainer:
                 bar.set_postfix_str(f"loss {sum(recent) / len(recent):.3f}", refresh=False)
                 bar.update()
                 stop = any(distributed.gather(bool(stopping)))
-                if distributed.LEADS and (stop or tick - saved >= SNAPSHOT_SECONDS):
+                if distributed.IS_MAIN and (stop or tick - saved >= SNAPSHOT_SECONDS):
                     self._snapshot(slot)
                     saved = time.monotonic()
                 if stop:
                     raise KeyboardInterrupt
-        distributed.led(lambda: self._finish(slot))
+        distributed.run_on_main(lambda: self._finish(slot))
 
     def _finish(self, slot: checkpoints.CheckpointDir) -> None:
         self._write_log(slot)
@@ -159,15 +159,15 @@ class Trainer:
         statistics = [
             each for module in adapting for name, each in module.named_buffers(recurse=False) if "running" in name
         ]
-        distributed.add_up([*(each.grad for each in parameters if each.grad is not None), *statistics])
+        distributed.all_reduce([*(each.grad for each in parameters if each.grad is not None), *statistics])
         for each in statistics:
-            each /= distributed.SIZE
+            each /= distributed.WORLD_SIZE
         return {name: sum(report[0].get(name, 0.0) for report in reports) for name in losses}
 
     def _losses(self, items: Sequence[Any], loaded: Mapping[Any, Any]) -> dict[str, Tensor]:
         try:
-            with self.hardware.computing_in(self.precision):
-                return self.lessons.losses(items, loaded, self.step / self.steps)
+            with self.hardware.autocast(self.precision):
+                return self.dataset.losses(items, loaded, self.step / self.steps)
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):
                 raise
@@ -198,11 +198,11 @@ class Trainer:
             tensors |= {f"{number}/{key}": value for key, value in state.items()}
         self._write_log(slot)  # first, so that the log is never behind the snapshot
         checkpoints.save(
-            slot.snapshot, tensors, Position(step=self.step, scaler=self.scaler.state_dict(), best=self.best_score)
+            slot.snapshot, tensors, ResumeState(step=self.step, scaler=self.scaler.state_dict(), best=self.best_score)
         )
 
     def _resume(self, slot: checkpoints.CheckpointDir) -> None:
-        position = Position.of(slot.snapshot)
+        position = ResumeState.of(slot.snapshot)
         groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in checkpoints.read_tensors(slot.snapshot).items():
             group, _, key = name.partition("/")

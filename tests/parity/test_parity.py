@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 from methods.layers.matching import resize
 from protocols.jobs.build import load_for_eval
 from protocols.pipeline.cache import FeatureCache
-from protocols.pipeline.encoder import Steps
-from protocols.pipeline.loader import Cast, Loaded, Use
+from protocols.pipeline.encoder import EpisodeEncoder
+from protocols.pipeline.loader import EpisodeKeys, ImageKey, Sample
 from protocols.runtime.device import Hardware
 from registry import UserError
 from registry.episodes import Episode
@@ -44,12 +44,12 @@ def as_released(method, state):
 
 def predict(method, images, masks):
     shots = len(images) - 1
-    uses = [Use("support" if place < shots else "query", str(place)) for place in range(shots + 1)]
-    loaded = {use: Loaded(image, mask, {}) for use, image, mask in zip(uses, images, masks, strict=True)}
-    cast = Cast(Episode(1, "", (), 0), uses[-1], tuple(uses[:-1]), ())
-    with torch.inference_mode(), Hardware(DEVICE).computing_in("fp32"):
+    uses = [ImageKey("support" if place < shots else "query", str(place)) for place in range(shots + 1)]
+    loaded = {use: Sample(image, mask, {}) for use, image, mask in zip(uses, images, masks, strict=True)}
+    cast = EpisodeKeys(Episode(1, "", (), 0), uses[-1], tuple(uses[:-1]), ())
+    with torch.inference_mode(), Hardware(DEVICE).autocast("fp32"):
         return method.segment(
-            Steps(method.eval().to(DEVICE), DEVICE, FeatureCache(0), 8).episodes([cast], lambda _: loaded)
+            EpisodeEncoder(method.eval().to(DEVICE), DEVICE, FeatureCache(0), 8).episodes([cast], lambda _: loaded)
         )
 
 

@@ -17,13 +17,13 @@ from protocols.data.coco_json import InstanceSplit
 from protocols.data.label_map import LabelMap
 from protocols.data.layout import plain_name
 from protocols.data.splits import Index, Pairs, Split
-from protocols.runtime.console import say_once
+from protocols.runtime.console import log_once
 from registry import BENCHMARKS, UserError
 from registry.errors import NoData, unknown
 from registry.storage import digest
 
 
-class OwnBenchmark(Benchmark):
+class CustomBenchmark(Benchmark):
     """The benchmark that a YAML file, or an mmsegmentation config, describes.
 
     Args:
@@ -50,7 +50,7 @@ class OwnBenchmark(Benchmark):
             if not classes:
                 raise UserError("No class is named or found. Check the labels, or add 'classes'.")
             self.classes, self.folds = classes, like.folds if like and not described.folds else self._folds(classes)
-        self.definition = digest([self.name, self.title, list(classes.items()), self.folds, self.rules.essence()])
+        self.definition = digest([self.name, self.title, list(classes.items()), self.folds, self.rules.non_defaults()])
 
     def split(self, data: Path, part: Part) -> Split:
         """The split that the file names, or else its share of all the images."""
@@ -66,7 +66,7 @@ class OwnBenchmark(Benchmark):
         scenes = self.scenes(index.areas)
         tested = held_out(index, scenes, self.described.test_share, self.described.split_seed)
         if scenes:
-            say_once(
+            log_once(
                 f"The split keeps each of the {len({*scenes.values()}):,} scenes in the images' names on one side."
             )
         if not (names := [name for name in index.areas if (name in tested) == (part == "test")]):

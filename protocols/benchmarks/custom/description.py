@@ -67,4 +67,4 @@ class Description(Files):
         """The split's own keys, over those at the top; None if it has no section."""
         if (own := getattr(self, part)) is None:
             return None
-        return Files(**{key: getattr(self, key) for key in Files.model_fields} | own.essence())
+        return Files(**{key: getattr(self, key) for key in Files.model_fields} | own.non_defaults())

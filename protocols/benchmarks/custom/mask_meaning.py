@@ -9,7 +9,7 @@ from protocols.benchmark import number_classes
 from protocols.benchmarks.custom.mask_stats import MaskStats
 from protocols.data.label_map import LabelMap
 from protocols.data.masks import parse_value, spell_value
-from protocols.runtime.console import say_once
+from protocols.runtime.console import log_once
 from registry import IGNORE, UserError
 
 BACKGROUND, VOID = "background", "ignore"
@@ -44,7 +44,7 @@ def decide(masks: Sequence[Path], classes: Declared) -> tuple[dict[int, str], La
             f"file, with any class that it lacks:\n  {first}"
         )
     if not declared:
-        say_once(f"No classes are declared, so the masks are read as {first}")
+        log_once(f"No classes are declared, so the masks are read as {first}")
     return label_map(completed(stats, options[0])[0], stats.indexed)
 
 

@@ -12,7 +12,7 @@ from protocols.data.label_map import NEAR, has_shades, regions, run_roles
 from protocols.data.masks import Mask, count_values, decode, to_channels
 from protocols.runtime.parallel import parallel_map
 from registry import IGNORE
-from registry.storage import Memo, stamp
+from registry.storage import DiskCache, stamp
 
 
 class MaskStats(NamedTuple):
@@ -69,7 +69,7 @@ class MaskStats(NamedTuple):
 def _sums(masks: Sequence[Any], *, indexed: bool) -> dict[str, Counter[Any]]:
     """Returns the sums of `_inspect` over the masks. Those of files are kept in the cache folder."""
     files, sums = [[str(m.absolute()), stamp(m)] for m in masks if isinstance(m, Path)], defaultdict[str, Any](Counter)
-    if files and (kept := (memo := Memo("masks", [files, indexed])).get()):
+    if files and (kept := (memo := DiskCache("masks", [files, indexed])).get()):
         return sums | {name: Counter({tuple(k) if name == "pairs" else k: n for k, n in kept[name]}) for name in kept}
     label = "Reading the masks" if files else ""
     for _, counts in parallel_map(label, masks, lambda mask: _inspect(decode(mask) if files else mask, indexed)):
