@@ -1,28 +1,64 @@
 import ast
+from collections import Counter
+from functools import cache
+from graphlib import TopologicalSorter
 
 import pytest
 
 from tests.tools import ROOT, python
 
 ALLOWED = {"registry": set(), "methods": {"registry"}, "protocols": {"registry"}, "reports": {"registry"}}
-COMMANDS = {"protocols/run.py", "protocols/check.py", "protocols/profile.py"}
+COMMANDS = ("run", "check", "prepare", "profile", "predict", "export", "score", "cli")
+ORDER = (
+    "options", "checkpoints", "runtime", "data", "benchmark", "benchmarks", "episodes", "pipeline", "training",
+    "evaluation", "jobs", "profiling", "experiment", "inference", "studies", "arguments", *COMMANDS,
+)  # fmt: skip
+"""The parts of `protocols`. Each imports only those before it."""
+MODULES = {
+    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
+    for package in ALLOWED
+    for file in (ROOT / package).rglob("*.py")
+}
 
 
-@pytest.mark.parametrize("package", ALLOWED)
-def test_imports_point_one_way(package):
-    files = list((ROOT / package).rglob("*.py"))
-    assert files
-    for file in files:
-        imported = set()
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import):
-                imported |= {alias.name.partition(".")[0] for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                imported.add(node.module.partition(".")[0])
-        allowed = (
-            ALLOWED[package] | {package} | ({"reports"} if file.relative_to(ROOT).as_posix() in COMMANDS else set())
-        )
-        assert imported & ALLOWED.keys() <= allowed, file
+@cache
+def imports_of(module):
+    """Our modules that it imports anywhere, even within a function or for types alone."""
+    names = set()
+    for node in ast.walk(ast.parse(MODULES[module].read_bytes())):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            inner = {f"{node.module}.{alias.name}" for alias in node.names}
+            names |= inner if inner <= MODULES.keys() else {node.module, *inner}
+    return names & MODULES.keys()
+
+
+def part(module):
+    return [*module.split("."), ""][1]
+
+
+def test_packages_import_one_way():
+    for module in MODULES:
+        package = module.partition(".")[0]
+        allowed = ALLOWED[package] | {package} | ({"reports"} if part(module) in COMMANDS else set())
+        assert {name.partition(".")[0] for name in imports_of(module)} <= allowed, module
+
+
+def test_the_parts_of_protocols_import_only_those_before_them():
+    for module in (name for name in MODULES if name.startswith("protocols.")):
+        used = {part(name) for name in imports_of(module) if name.startswith("protocols.")}
+        assert used <= {*ORDER[: ORDER.index(part(module)) + 1]}, module
+
+
+def test_no_import_cycle():
+    # A package's __init__ only hands on what its modules define.
+    graph = {module: imports_of(module) for module in MODULES if module not in ALLOWED}
+    assert {*TopologicalSorter(graph).static_order()} >= graph.keys()
+
+
+def test_no_folder_of_protocols_has_over_15_modules():
+    assert max(Counter(file.parent for name, file in MODULES.items() if name.startswith("protocols")).values()) <= 15
 
 
 def imported_by(*arguments):

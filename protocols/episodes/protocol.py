@@ -1,7 +1,7 @@
 """Finds a protocol by its name, and divides its classes into folds."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 

@@ -1,7 +1,6 @@
 """Files as each released format wrote them. They are never regenerated: a new format adds files beside them."""
 
 import json
-from pathlib import Path
 
 import pytest
 
@@ -15,8 +14,9 @@ from registry.metrics import score
 from registry.profiles import Profile
 from registry.results import Result
 from registry.studies import StudyRun
+from tests.tools import ROOT
 
-STORED = Path(__file__).parent / "stored"
+STORED = ROOT / "tests" / "stored"
 
 
 @pytest.mark.parametrize(
