@@ -70,7 +70,7 @@ def test_other_protocols(method, name, size, prepared, timed):
 @pytest.mark.parametrize("method", METHODS)
 def test_training(method, precision, prepared, timed):
     job, network, hardware = prepared(method, **{"train.precision": precision})
-    stage, steps = job.plan.stages[-1].stage, 2 if hardware.device.type == "cpu" else 20
+    stage, steps = job.config.stages[-1].stage, 2 if hardware.device.type == "cpu" else 20
     dataset = train_dataset(network, job.fold, stage, 0, hardware)
     trainer, items = Trainer(dataset), iter(dataset.items(range(2 * steps * stage.batch)))
 

@@ -30,7 +30,7 @@ def jobs_for(methods: Sequence[str], protocols: Sequence[str], options: Options,
     names = method_names(methods)
     jobs = [job for name in dict.fromkeys(map(str, protocols)) for job in _jobs(names, name, options)]
     if strict:
-        check_known(options.overrides, [job.plan for job in jobs])
+        check_known(options.overrides, [job.config for job in jobs])
     return jobs
 
 
@@ -74,9 +74,9 @@ def episode_lists(name: str | Path, options: Options) -> list[tuple[Fold, Episod
     return [(fold, episodes) for fold, lists in _folds(name, options) for episodes in lists]
 
 
-def check_known(overrides: Mapping[str, Any], plans: Sequence[MethodConfig]) -> None:
+def check_known(overrides: Mapping[str, Any], configs: Sequence[MethodConfig]) -> None:
     """A setting applies to the methods that have it, and at least one must."""
-    known = {key for plan in plans for key in plan.known}
+    known = {key for config in configs for key in config.known}
     for key in (key for key in overrides if not key.startswith(RULE_PREFIXES)):
         if key not in known:
             rules = {f"protocol.{rule}" for rule in Rules.model_fields}
@@ -84,9 +84,9 @@ def check_known(overrides: Mapping[str, Any], plans: Sequence[MethodConfig]) -> 
             choices = ", ".join(sorted(name for name in known if name.rpartition(".")[0] == group) or sorted(rules))
             raise UserError(f"Unknown setting '{key}'.{nearest(key, known | rules)} Choose from: {choices}.")
         others = {
-            plan.method: None
-            for plan in plans
-            if key not in plan.known or (key.startswith("train.") and not plan.recipe)
+            config.method: None
+            for config in configs
+            if key not in config.known or (key.startswith("train.") and not config.recipe)
         }
         if others:
             log(f"{key} does not apply to {', '.join(others)}.")
@@ -107,16 +107,16 @@ def _jobs(methods: Sequence[str], name: str, options: Options) -> Iterator[Job]:
         recipe, template = options.recipe or fold.protocol.benchmark.recipe, options.checkpoint
         for method in methods:
             path, header = find_checkpoint(template, method, fold.number) if template else (None, None)
-            plan = resolve_config(method, fold.protocol.recipe_context, recipe, overrides, header or path)
+            config = resolve_config(method, fold.protocol.recipe_context, recipe, overrides, header or path)
             tested = unseen_part(fold, path, header, options) if path else fold
             drawn = lists if tested is fold else [tested.episodes(each.seed, len(each.episodes)) for each in lists]
             if path:
-                check_checkpoint(path, header, plan, options)
-            for seed in [header.seed] if header else _train_seeds(plan, options, imported=path is not None):
-                yield Job(plan, tested, seed, drawn, options, path, header)
+                check_checkpoint(path, header, config, options)
+            for seed in [header.seed] if header else _train_seeds(config, options, imported=path is not None):
+                yield Job(config, tested, seed, drawn, options, path, header)
 
 
-def _train_seeds(plan: MethodConfig, options: Options, *, imported: bool) -> Sequence[int]:
+def _train_seeds(config: MethodConfig, options: Options, *, imported: bool) -> Sequence[int]:
     """Weights that no seed can move are scored once."""
-    seeded = not imported and (plan.recipe or plan.settings["weights"] == "random")
+    seeded = not imported and (config.recipe or config.settings["weights"] == "random")
     return list(dict.fromkeys(options.train_seeds)) if seeded else [0]

@@ -43,9 +43,9 @@ def profile(
         protocol = protocol_for(name, given.data, given.settings)
         recipe, base = given.recipe or protocol.benchmark.recipe, protocol.fold(0).base
         for method in method_names(as_list(methods)):
-            plan = resolve_config(method, protocol.recipe_context, recipe, given.overrides)
-            models.append((ModelSpec(plan, protocol.shots, len(base)), protocol.benchmark.name))
-    check_known(given.overrides, [model.plan for model, _ in models])
+            config = resolve_config(method, protocol.recipe_context, recipe, given.overrides)
+            models.append((ModelSpec(config, protocol.shots, len(base)), protocol.benchmark.name))
+    check_known(given.overrides, [model.config for model, _ in models])
     check_writable(given.out, ["components.csv"], ["costs"])
 
     from protocols.profiling.profiler import new_profile

@@ -79,7 +79,7 @@ class Predictor:
         self.hardware = Hardware.of(self.options)
         self.method = load_for_eval(model).to(self.hardware.device)
         if unlabelled and not self.method.unlabelled.count:
-            raise UserError(f"{model.plan.title} takes no unlabelled images. Drop --unlabelled, or use agmtr.")
+            raise UserError(f"{model.config.title} takes no unlabelled images. Drop --unlabelled, or use agmtr.")
         self._prompted = FixedSupportModel(
             self.method, shots, self._unlabelled(unlabelled), self.hardware, self.options.precision
         )
@@ -185,12 +185,12 @@ def _model(method: str, shots: int, options: Options) -> ModelSpec:
     if "{fold}" in (options.checkpoint or ""):
         raise UserError("predict has no folds. Put a fold's number in --checkpoint, in place of {fold}.")
     path, header = find_checkpoint(options.checkpoint, name, 0) if options.checkpoint else (None, None)
-    plan = resolve_config(name, RecipeContext("own", shots), "paper", options.overrides, header or path)
-    check_known(options.overrides, [plan])
+    config = resolve_config(name, RecipeContext("own", shots), "paper", options.overrides, header or path)
+    check_known(options.overrides, [config])
     if path:
-        check_checkpoint(path, header, plan, options)
-    elif plan.stages:
+        check_checkpoint(path, header, config, options)
+    elif config.stages:
         raise UserError(
-            f"{plan.title} must be trained first. Give --checkpoint, from `fssbench run`, or use --method dino."
+            f"{config.title} must be trained first. Give --checkpoint, from `fssbench run`, or use --method dino."
         )
-    return ModelSpec(plan, shots, 1, header.seed if header else 0, path, header)
+    return ModelSpec(config, shots, 1, header.seed if header else 0, path, header)

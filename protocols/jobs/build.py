@@ -20,11 +20,11 @@ from registry.network import Network, Task
 
 def build_model(model: ModelSpec, stage: StageConfig | None = None) -> Any:
     """The method, or the network that a stage trains, with seeded random weights."""
-    cls, settings = METHODS.get(model.plan.method), model.plan.settings
-    check_imported(cls, model.plan.imported)
+    cls, settings = METHODS.get(model.config.method), model.config.settings
+    check_imported(cls, model.config.imported)
     if stage is not None:
         cls, settings = cls if stage.episodic else cls.parts[stage.name], stage.settings
-    base_classes = len(model.header.classes) if model.header else model.plan.base_classes or model.base_classes
+    base_classes = len(model.header.classes) if model.header else model.config.base_classes or model.base_classes
     torch.manual_seed(model.seed % 2**63)
     return accelerate(cls(cls.Settings.parse(settings), Task(model.shots, base_classes)))
 
@@ -42,17 +42,17 @@ def load_stages(model: ModelSpec, finished: Sequence[StageCheckpoint], stage: St
     Pretrained weights are fetched only if no checkpoint replaces them.
     """
     method = build_model(model, stage)
-    last = max((place for place, slot in enumerate(finished) if slot.plan.episodic), default=None)
+    last = max((place for place, stage_dir in enumerate(finished) if stage_dir.config.episodic), default=None)
     if last is None:
         load_pretrained(method)
-    for slot in finished[last or 0 :]:
-        network = method if slot.plan.episodic else build_model(model, slot.plan)
-        state = checkpoints.read_tensors(slot.weights)
-        if stage is None and network is method and slot.plan.settings != model.plan.settings:
+    for stage_dir in finished[last or 0 :]:
+        network = method if stage_dir.config.episodic else build_model(model, stage_dir.config)
+        state = checkpoints.read_tensors(stage_dir.weights)
+        if stage is None and network is method and stage_dir.config.settings != model.config.settings:
             state = {key: state[key] for key in state.keys() & method.state_dict().keys()}  # `test.` may drop a module
-        checkpoints.load_strictly(network, state, slot.weights)
+        checkpoints.load_strictly(network, state, stage_dir.weights)
         if network is not method:
-            method.adopt(slot.plan.name, network)
+            method.adopt(stage_dir.config.name, network)
     return method
 
 

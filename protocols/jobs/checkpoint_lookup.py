@@ -22,25 +22,25 @@ TRAINING_REVISION = 1
 class StageCheckpoint(CheckpointDir):
     """The folder of one stage's training, named after all that decides its weights, with the stage's settings."""
 
-    plan: StageConfig
+    config: StageConfig
 
 
 def stage_checkpoints(
-    plan: MethodConfig, fold: Fold, seed: int, judged_on: EpisodeList, options: Options
+    config: MethodConfig, fold: Fold, seed: int, judged_on: EpisodeList, options: Options
 ) -> Iterator[StageCheckpoint]:
     """Each stage's slot. A stage is identified by the weights before it, so this ends at one that is unfinished.
 
     Args:
-        plan: The method and its stages.
+        config: The method and its stages.
         fold: What it trains on.
         seed: The training seed.
         judged_on: The episodes that choose the checkpoint, under `protocol.checkpoint=best`.
         options: The run's.
     """
     protocol, rules = fold.protocol, fold.protocol.source.rules
-    changes = {key: value for key, value in plan.changes.items() if not key.startswith("test.")}
+    changes = {key: value for key, value in config.changes.items() if not key.startswith("test.")}
     previous, stages = "", dict[str, Any]()
-    for stage in plan.stages:
+    for stage in config.stages:
         stages = stages | {stage.name: stage.stage.to_dict()}
         identity = [
             TRAINING_REVISION,
@@ -66,7 +66,7 @@ def stage_checkpoints(
             network=stage.network,
             code=folder.name,
             settings=stage.settings,
-            recipe=plan.recipe,
+            recipe=config.recipe,
             stages=stages,
             changes=changes | protocol.training_changes,
             purpose=protocol.purpose,
@@ -75,10 +75,10 @@ def stage_checkpoints(
             images=len(protocol.train.areas),
             seed=seed,
         )
-        yield (slot := StageCheckpoint(folder, header, stage))
-        if not slot.weights.exists():
+        yield (stage_dir := StageCheckpoint(folder, header, stage))
+        if not stage_dir.weights.exists():
             return
-        previous = file_digest(slot.weights)
+        previous = file_digest(stage_dir.weights)
 
 
 def _training_folder(network: Path, name: str, digests: list[str]) -> Path:

@@ -103,12 +103,12 @@ def resolve_config(
         return MethodConfig.model_validate(kept["plan"])
 
     check_imported(METHODS.get(method))
-    plan, sources = _resolve(method, terms, recipe, overrides, checkpoint)
+    config, sources = _resolve(method, terms, recipe, overrides, checkpoint)
     # An installed plug-in can move to other files, and a config can be edited, without changing these.
-    if sources and entry.file is not None and MMSEG_PREFIX not in plan.settings["backbone"]:
+    if sources and entry.file is not None and MMSEG_PREFIX not in config.settings["backbone"]:
         sources[__file__] = content_digest(Path(__file__))
-        memo.put({"sources": sources, "neighbours": _neighbours(sources), "plan": plan.to_dict()})
-    return plan
+        memo.put({"sources": sources, "neighbours": _neighbours(sources), "plan": config.to_dict()})
+    return config
 
 
 def _neighbours(files: Iterable[str]) -> str:
@@ -177,7 +177,7 @@ def _resolve(
         files, ran = loaded_files(method, variant, Task(terms.shots, base_classes or 1))
         loaded, whole = loaded | files, whole and ran
     code = fingerprint_with(method, loaded)
-    plan = MethodConfig(
+    config = MethodConfig(
         method=name,
         title=vars(method).get("title") or name,
         code=code.code,
@@ -185,7 +185,7 @@ def _resolve(
         settings=scored.to_dict(),
         recipe=recipe_name if stages else "",
         stages=tuple(
-            _stage_plan(name, settings.to_dict(), key, stage, code.code)
+            _stage_config(name, settings.to_dict(), key, stage, code.code)
             for key, stage in stages.items()
             if not stage.skipped
         ),
@@ -197,7 +197,7 @@ def _resolve(
         ),
         base_classes=base_classes,
     )
-    return plan, code.sources | our_sources() if whole else {}
+    return config, code.sources | our_sources() if whole else {}
 
 
 def _under(prefix: str, fields: Iterable[str], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -218,7 +218,7 @@ def _stages(recipe: Recipe, share: float, overrides: Mapping[str, Any]) -> tuple
     return stages, changes
 
 
-def _stage_plan(name: str, settings: dict[str, Any], stage_name: str, stage: Stage, code: str) -> StageConfig:
+def _stage_config(name: str, settings: dict[str, Any], stage_name: str, stage: Stage, code: str) -> StageConfig:
     method = METHODS.get(name)
     if part := method.parts.get(stage_name):  # only the part's own settings identify it, so that methods can share it
         settings = _under("", part.Settings.model_fields, settings) | {"size": stage.crop or settings["size"]}

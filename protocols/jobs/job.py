@@ -20,7 +20,7 @@ class ModelSpec(NamedTuple):
     """All that it takes to build a method.
 
     Attributes:
-        plan: The method and its settings.
+        config: The method and its settings.
         shots: K.
         base_classes: How many it is trained on, unless a checkpoint says otherwise.
         seed: Of its initial weights.
@@ -28,7 +28,7 @@ class ModelSpec(NamedTuple):
         header: Its record of training, unless it is the authors'.
     """
 
-    plan: MethodConfig
+    config: MethodConfig
     shots: int
     base_classes: int
     seed: int = 0
@@ -41,7 +41,7 @@ class Job:
     """One method, fold and training seed, with the episode lists to score it on.
 
     Attributes:
-        plan: The method and its settings.
+        config: The method and its settings.
         fold: The fold.
         train_seed: Seeds the initial weights and the training.
         lists: One for each episode seed.
@@ -50,7 +50,7 @@ class Job:
         header: Its record of training, unless it is the authors'.
     """
 
-    plan: MethodConfig
+    config: MethodConfig
     fold: Fold
     train_seed: int
     lists: Sequence[EpisodeList]
@@ -59,36 +59,36 @@ class Job:
     header: CheckpointMeta | None = None
 
     def __str__(self) -> str:
-        return f"{self.plan.title} on {self.fold}" + (f", training seed {self.train_seed}" if self.train_seed else "")
+        return f"{self.config.title} on {self.fold}" + (f", training seed {self.train_seed}" if self.train_seed else "")
 
     @property
     def model(self) -> ModelSpec:
         """What it builds."""
         shots = self.fold.protocol.shots
-        return ModelSpec(self.plan, shots, len(self.fold.base), self.train_seed, self.checkpoint, self.header)
+        return ModelSpec(self.config, shots, len(self.fold.base), self.train_seed, self.checkpoint, self.header)
 
     @property
     def origin(self) -> Literal["training-free", "untrained", "trained", "checkpoint", "imported"]:
         """Where its weights come from."""
         if self.checkpoint:
             return "checkpoint" if self.header else "imported"
-        return "trained" if self.plan.stages else "untrained" if self.plan.recipe else "training-free"
+        return "trained" if self.config.stages else "untrained" if self.config.recipe else "training-free"
 
     def stage_checkpoints(self) -> Iterator[StageCheckpoint]:
         """Each stage's slot, as far as the first that is unfinished."""
-        return stage_checkpoints(self.plan, self.fold, self.train_seed, self.lists[0], self.options)
+        return stage_checkpoints(self.config, self.fold, self.train_seed, self.lists[0], self.options)
 
     @property
     def trained(self) -> bool:
         """Whether no training is left."""
-        return all(slot.weights.exists() for slot in self.stage_checkpoints())
+        return all(stage_dir.weights.exists() for stage_dir in self.stage_checkpoints())
 
     def identity(self, episodes: EpisodeList | None = None) -> str:
         """The digest of all that can move a score: on those episodes, or on any. The job must be trained."""
-        files = [self.checkpoint] if self.checkpoint else [slot.weights for slot in self.stage_checkpoints()]
+        files = [self.checkpoint] if self.checkpoint else [stage_dir.weights for stage_dir in self.stage_checkpoints()]
         # Our checkpoints hold every weight, so the file that their encoder started from need not be there any more.
-        settings = self.plan.settings if self.header else identifying(self.plan.settings)
-        model = [self.plan.method, self.plan.code, settings, self.origin, [file_digest(file) for file in files]]
+        settings = self.config.settings if self.header else identifying(self.config.settings)
+        model = [self.config.method, self.config.code, settings, self.origin, [file_digest(file) for file in files]]
         test = self.fold.test_identity
         return digest(
             [SCORING_REVISION, model, self.train_seed, test, self.options.precision, episodes and episodes.hash]
@@ -96,7 +96,7 @@ class Job:
 
     def result_path(self, episodes: EpisodeList) -> Path:
         """Where the result on those episodes lies."""
-        return result_path(self.options.out, self.plan.method, self.fold, episodes, self.identity(episodes))
+        return result_path(self.options.out, self.config.method, self.fold, episodes, self.identity(episodes))
 
     def unscored(self) -> list[EpisodeList]:
         """The episode lists that have no result yet."""
@@ -106,7 +106,7 @@ class Job:
     @property
     def masks_folder(self) -> Path | None:
         """Where its predictions go, if they are asked for."""
-        name = slug(self.plan.method) + (f"-seed{self.train_seed}" if self.train_seed else "")
+        name = slug(self.config.method) + (f"-seed{self.train_seed}" if self.train_seed else "")
         return self.options.save_masks and self.options.save_masks / name
 
     @property

@@ -28,9 +28,9 @@ def preflight(jobs: Sequence[Job], hardware: Hardware) -> None:
     trainings: dict[str, dict[object, Job]] = defaultdict(dict)
     for job in jobs:
         if not job.trained:  # jobs that differ only in their test share one training
-            alike = digest([job.fold.protocol.trained_as, [stage.to_dict() for stage in job.plan.stages]])
+            alike = digest([job.fold.protocol.trained_as, [stage.to_dict() for stage in job.config.stages]])
             trainings[alike].setdefault(next(job.stage_checkpoints()).folder, job)
-    plugins = {job.plan.method: job for job in reversed(jobs) if not is_built_in(METHODS.get(job.plan.method))}
+    plugins = {job.config.method: job for job in reversed(jobs) if not is_built_in(METHODS.get(job.config.method))}
     for job in plugins.values() if trainings else ():
         method = (
             load_stages(job.model, ()) if not job.trained else load_for_eval(job.model, list(job.stage_checkpoints()))
@@ -38,7 +38,7 @@ def preflight(jobs: Sequence[Job], hardware: Hardware) -> None:
         check_independent(method.to(hardware.device), job.fold, job.lists[0].episodes, hardware)
     for group in trainings.values():
         _announce(list(group.values()), hardware)
-    encoders = {(job.plan.method, job.plan.settings["backbone"]): job for job in reversed(jobs)}
+    encoders = {(job.config.method, job.config.settings["backbone"]): job for job in reversed(jobs)}
     for job in encoders.values() if trainings else ():
         if job is jobs[0]:  # it is about to fetch its weights anyway
             continue
@@ -50,34 +50,38 @@ def preflight(jobs: Sequence[Job], hardware: Hardware) -> None:
 
 def _announce(jobs: Sequence[Job], hardware: Hardware) -> None:
     first, seconds, steps = jobs[0], 0.0, 0
-    if first.plan.recipe == "paper" and hardware.device.type == "cpu":
-        log(f"Recipe paper is meant for a GPU, and --recipe quick for a CPU. Timing a few steps of {first.plan.title}.")
-    for place, plan in enumerate(first.plan.stages):
-        network, left = build_model(first.model, plan).to(hardware.device), 0
+    if first.config.recipe == "paper" and hardware.device.type == "cpu":
+        log(
+            f"Recipe paper is meant for a GPU, and --recipe quick for a CPU. Timing a few steps of "
+            f"{first.config.title}."
+        )
+    for place, config in enumerate(first.config.stages):
+        network, left = build_model(first.model, config).to(hardware.device), 0
         for job in reversed(jobs):  # so that the timed lessons are those that the network was built for
-            dataset = train_dataset(network, job.fold, plan.stage, job.train_seed, hardware)
-            length = plan.stage.length(dataset.images)
+            dataset = train_dataset(network, job.fold, config.stage, job.train_seed, hardware)
+            length = config.stage.length(dataset.images)
             left += length - _steps_taken(job, place, length)
         if left:
             steps, seconds = (
                 steps + left,
-                seconds + left * plan.stage.batch * _seconds_per_item(dataset) / distributed.WORLD_SIZE,
+                seconds + left * config.stage.batch * _seconds_per_item(dataset) / distributed.WORLD_SIZE,
             )
-    long = seconds > LONG_SECONDS and first.plan.recipe != "quick"
+    long = seconds > LONG_SECONDS and first.config.recipe != "quick"
     log(
-        f"Training {first.plan.title} on {first.fold.protocol.trained_as} with recipe {first.plan.recipe}: {steps:,} "
+        f"Training {first.config.title} on {first.fold.protocol.trained_as} with recipe "
+        f"{first.config.recipe}: {steps:,} "
         f"steps to go, about {duration(seconds)} on {hardware.name}."
         + (" For a result in minutes, stop and use --recipe quick." if long else "")
     )
 
 
 def _steps_taken(job: Job, place: int, length: int) -> int:
-    slot = next(islice(job.stage_checkpoints(), place, None), None)
-    if slot is None:
+    stage_dir = next(islice(job.stage_checkpoints(), place, None), None)
+    if stage_dir is None:
         return 0
-    if slot.weights.exists():
+    if stage_dir.weights.exists():
         return length
-    return ResumeState.of(slot.snapshot).step if slot.snapshot.exists() else 0
+    return ResumeState.of(stage_dir.snapshot).step if stage_dir.snapshot.exists() else 0
 
 
 def _seconds_per_item(dataset: TrainDataset) -> float:

@@ -42,34 +42,36 @@ def execute(jobs: Sequence[Job], options: Options) -> None:
 
 def _finish(job: Job, hardware: Hardware, *, wait: bool) -> None:
     finished: list[StageCheckpoint] = []
-    for slot in job.stage_checkpoints():
-        if not distributed.run_on_main(slot.weights.exists):
-            with exclusive(slot.folder / ".lock", job, wait=wait):
-                if not distributed.run_on_main(slot.weights.exists):
-                    _train(job, slot, finished, hardware)
-        finished.append(slot)
+    for stage_dir in job.stage_checkpoints():
+        if not distributed.run_on_main(stage_dir.weights.exists):
+            with exclusive(stage_dir.folder / ".lock", job, wait=wait):
+                if not distributed.run_on_main(stage_dir.weights.exists):
+                    _train(job, stage_dir, finished, hardware)
+        finished.append(stage_dir)
     score_job(job, hardware, wait=wait)
     distributed.run_on_main(lambda: save_examples(job, hardware) if job.lacks_examples else None)
 
 
-def _train(job: Job, slot: StageCheckpoint, finished: Sequence[StageCheckpoint], hardware: Hardware) -> None:
-    fold, plan, validate = job.fold, slot.plan, None
-    if plan.episodic:
-        network = load_stages(job.model, finished, plan)
+def _train(job: Job, stage_dir: StageCheckpoint, finished: Sequence[StageCheckpoint], hardware: Hardware) -> None:
+    fold, config, validate = job.fold, stage_dir.config, None
+    if config.episodic:
+        network = load_stages(job.model, finished, config)
         if fold.train_sampler.scarce:
             log(f"Left out of training on {fold}, for too few images: {fold.describe_scarce(fold.train_sampler)}.")
         if fold.protocol.source.rules.checkpoint == "best":
             validate = partial(_miou, network, job, hardware)
     else:
-        network = load_pretrained(build_model(job.model, plan))
-    trainer = Trainer(train_dataset(network.to(hardware.device), fold, plan.stage, job.train_seed, hardware))
-    stage = f" ({plan.name})" if len(job.plan.stages) > 1 else ""
-    names = fold.train_pools.names if plan.episodic and not finished else fold.training_images
+        network = load_pretrained(build_model(job.model, config))
+    trainer = Trainer(train_dataset(network.to(hardware.device), fold, config.stage, job.train_seed, hardware))
+    stage = f" ({config.name})" if len(job.config.stages) > 1 else ""
+    names = fold.train_pools.names if config.episodic and not finished else fold.training_images
     seen = tuple(sorted({fold.protocol.train.pixels[name] for name in names}))
     trainer.fit(
-        replace(slot, header=slot.header.model_copy(update={"seen_images": seen})), f"Training {job}{stage}", validate
+        replace(stage_dir, header=stage_dir.header.model_copy(update={"seen_images": seen})),
+        f"Training {job}{stage}",
+        validate,
     )
-    log(f"Saved {slot.weights}")
+    log(f"Saved {stage_dir.weights}")
 
 
 def _miou(method: Method, job: Job, hardware: Hardware) -> float:

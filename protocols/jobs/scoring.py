@@ -156,21 +156,25 @@ def _mean_similarity(outcomes: Sequence[Outcome]) -> float | None:
 
 
 def _model_facts(job: Job, method: Method) -> ModelFacts:
-    plan, slots = job.plan, list(job.stage_checkpoints())
+    config, stage_dirs = job.config, list(job.stage_checkpoints())
     # A slot may have been filled for another method or under another recipe's name, so this run's own header counts.
-    header = job.header or (slots[-1].header if slots else None)
-    codes = [(job.header.code, plan.code)] if job.header else [(slot.header.code, slot.plan.code) for slot in slots]
-    stored = job.header or (CheckpointMeta.of(slots[-1].weights) if slots else None)
+    header = job.header or (stage_dirs[-1].header if stage_dirs else None)
+    codes = (
+        [(job.header.code, config.code)]
+        if job.header
+        else [(stage_dir.header.code, stage_dir.config.code) for stage_dir in stage_dirs]
+    )
+    stored = job.header or (CheckpointMeta.of(stage_dirs[-1].weights) if stage_dirs else None)
     return ModelFacts(
-        method=plan.method,
-        title=plan.title,
-        code=plan.code,
-        settings=plan.settings,
-        recipe=header.recipe if header else plan.recipe,
+        method=config.method,
+        title=config.title,
+        code=config.code,
+        settings=config.settings,
+        recipe=header.recipe if header else config.recipe,
         stages=header.stages if header else {},
         changes=(header.changes if header else {})
-        | plan.changes
-        | (job.fold.protocol.test_only_changes if slots else {}),
+        | config.changes
+        | (job.fold.protocol.test_only_changes if stage_dirs else {}),
         origin=job.origin,
         checkpoint=job.options.checkpoint or "",
         trained_code=" ".join(then for then, now in codes if then != now),
@@ -179,7 +183,7 @@ def _model_facts(job: Job, method: Method) -> ModelFacts:
         trained_for=header.purpose if header and header.purpose != job.fold.protocol.purpose else "",
         trained_on=stored.hardware if stored else "",
         train_seed=job.train_seed,
-        encoder_weights=plan.settings["weights"] if job.header else identifying(plan.settings)["weights"],
+        encoder_weights=config.settings["weights"] if job.header else identifying(config.settings)["weights"],
         weights_hash=weights_hash(method),
         unlabelled=method.unlabelled.count,
         unlabelled_source=method.unlabelled.source,

@@ -33,15 +33,16 @@ def find_checkpoint(template: str, method: str, fold: int) -> tuple[Path, Checkp
     return path, header
 
 
-def check_checkpoint(path: Path, header: CheckpointMeta | None, plan: MethodConfig, options: Options) -> None:
+def check_checkpoint(path: Path, header: CheckpointMeta | None, config: MethodConfig, options: Options) -> None:
     """Refuses one of our checkpoints if the settings or the code would misdescribe it."""
     if header is None:
         return
     for key in ("backbone", "weights"):
-        if key in plan.changes:
+        if key in config.changes:
             raise UserError(f"{path} brings its own encoder, trained with {key}={header.settings[key]}. Drop {key}.")
-    if header.code != plan.code and options.changed_code != "reuse":
+    if header.code != config.code and options.changed_code != "reuse":
         raise UserError(
-            f"The code of '{plan.method}' has changed since {path} was trained. Pass --changed-code reuse to score it "
+            f"The code of '{config.method}' has changed since {path} was trained. Pass "
+            "--changed-code reuse to score it "
             "with the present code, or drop --checkpoint to retrain."
         )

@@ -35,7 +35,7 @@ def kept_profile(model: ModelSpec, benchmark: str, options: Options) -> Profile:
 
 def new_profile(model: ModelSpec, benchmark: str, options: Options, repeats: int) -> Profile:
     """Measures the model on that benchmark's recipe, and writes the profile."""
-    hardware, plan, path = Hardware.of(options), model.plan, _path(model, benchmark, options)
+    hardware, config, path = Hardware.of(options), model.config, _path(model, benchmark, options)
     with hardware.oom_hint():
         method: Method = build_model(model).to(hardware.device).eval()
         size, others = method.frame.size, method.unlabelled.count
@@ -52,18 +52,18 @@ def new_profile(model: ModelSpec, benchmark: str, options: Options, repeats: int
 
         with PeakMemory() as memory:  # first, so that it sees what the method keeps from its first call
             episode()
-        latencies = _timed(episode, repeats, hardware, f"Timing {plan.title}")
+        latencies = _timed(episode, repeats, hardware, f"Timing {config.title}")
         inspecting = _timed(lambda: list(map(method.inspect_unlabelled, unlabelled)), min(5, repeats), hardware)
         macs = macs_by_component(method, lambda: episode([(pixels, np.ones_like(mask)) for pixels, mask in supports]))
         encoded = (prompted := prompt()).encoded(queries)
         batches = _timed(lambda: prompted.scores(encoded), -(-repeats // 8), hardware, warm_ups=1)
     profile = Profile(
         identity=path.stem.rpartition("-")[2],
-        method=plan.method,
-        title=plan.title,
-        code=plan.code,
-        settings=plan.settings,
-        changes={key: value for key, value in plan.changes.items() if not key.startswith("train.")},
+        method=config.method,
+        title=config.title,
+        code=config.code,
+        settings=config.settings,
+        changes={key: value for key, value in config.changes.items() if not key.startswith("train.")},
         benchmark=benchmark,
         shots=model.shots,
         unlabelled=others,
@@ -86,9 +86,9 @@ def new_profile(model: ModelSpec, benchmark: str, options: Options, repeats: int
 
 
 def _path(model: ModelSpec, benchmark: str, options: Options) -> Path:
-    plan, device = model.plan, Hardware.of(options).name
-    identity = digest([plan.method, plan.code, plan.settings, benchmark, model.shots, options.precision, device])
-    return options.out / "profiles" / f"{slug(plan.method)}-{identity}.json"
+    config, device = model.config, Hardware.of(options).name
+    identity = digest([config.method, config.code, config.settings, benchmark, model.shots, options.precision, device])
+    return options.out / "profiles" / f"{slug(config.method)}-{identity}.json"
 
 
 def _scene(number: int, size: int) -> tuple[np.ndarray, np.ndarray]:

@@ -34,7 +34,7 @@ def run_studies(
         raise UserError("With --study, --method replaces the study's method. Give one, or write a study of several.")
     planned = [_planned(str(name), str(methods[0]) if methods else None, protocols, options) for name in names]
     everything = [job for _, _, rows in planned for _, jobs in rows for job in jobs]
-    check_known(options.overrides, [job.plan for job in everything])
+    check_known(options.overrides, [job.config for job in everything])
     layouts = {name: study.layout for name, study, _ in planned}
     check_output(options, [job.fold.facts(job.lists[0]) for job in everything], layouts)
     results, keys = finish(everything, options), []
@@ -73,8 +73,8 @@ def _planned(
             own = {"settings": settings, "backbone": None, "episodes": max(1, round(count * variant.episode_factor))}
             jobs += jobs_for([chosen], [protocol], Options.parse(dict(options) | own), strict=False)
         try:
-            check_known(variant.set, [job.plan for job in jobs])
-            if len({(job.plan.method, job.fold.protocol.supports) for job in jobs}) > 1:
+            check_known(variant.set, [job.config for job in jobs])
+            if len({(job.config.method, job.fold.protocol.supports) for job in jobs}) > 1:
                 raise UserError("A row can show only one method with one kind of support label. Give each a row.")
         except UserError as error:
             raise UserError(f"{file}, row {list(variant.cells)}: {error}") from None

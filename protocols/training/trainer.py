@@ -52,7 +52,8 @@ class Trainer:
         self.shared = distributed.WORLD_SIZE > 1 and not alone
         if dataset.stage.batch < distributed.WORLD_SIZE:
             raise UserError(
-                f"A batch of {dataset.stage.batch} cannot be shared between {distributed.WORLD_SIZE} processes. Start fewer, or "
+                f"A batch of {dataset.stage.batch} cannot be shared between "
+                f"{distributed.WORLD_SIZE} processes. Start fewer, or "
                 "raise train.batch."
             )
         self.dataset, self.network, self.stage = dataset, dataset.network, dataset.stage
@@ -98,17 +99,19 @@ class Trainer:
         self.step += 1
         return losses
 
-    def fit(self, slot: checkpoints.CheckpointDir, label: str, validate: Callable[[], float] | None = None) -> None:
+    def fit(
+        self, stage_dir: checkpoints.CheckpointDir, label: str, validate: Callable[[], float] | None = None
+    ) -> None:
         """Trains to the end, from the slot's snapshot if it has one, and writes its checkpoint.
 
         Args:
-            slot: Where to. The caller holds its lock.
+            stage_dir: Where to. The caller holds its lock.
             label: For the progress bar.
             validate: Scores the network. If given, it is called after each epoch, and the best weights are the result.
         """
-        distributed.run_on_main(lambda: discard_partial(slot.folder))
-        if slot.snapshot.exists():
-            self._resume(slot)
+        distributed.run_on_main(lambda: discard_partial(stage_dir.folder))
+        if stage_dir.snapshot.exists():
+            self._resume(stage_dir)
         dataset, size, epoch = self.dataset, self.stage.batch, self.stage.epoch_steps(self.dataset.images)
         items = iter(dataset.items(range(self.step * size, self.steps * size)))
         batches = (distributed.shard(list(islice(items, size))) for _ in range(self.step, self.steps))
@@ -136,17 +139,17 @@ class Trainer:
                 bar.update()
                 stop = any(distributed.gather(bool(stopping)))
                 if distributed.IS_MAIN and (stop or tick - saved >= SNAPSHOT_SECONDS):
-                    self._snapshot(slot)
+                    self._snapshot(stage_dir)
                     saved = time.monotonic()
                 if stop:
                     raise KeyboardInterrupt
-        distributed.run_on_main(lambda: self._finish(slot))
+        distributed.run_on_main(lambda: self._finish(stage_dir))
 
-    def _finish(self, slot: checkpoints.CheckpointDir) -> None:
-        self._write_log(slot)
-        header = slot.header.model_copy(update={"hardware": f"{self.hardware.name}, {self.precision}"})
-        checkpoints.save(slot.weights, self.best_state or self.network.state_dict(), header)
-        slot.snapshot.unlink(missing_ok=True)
+    def _finish(self, stage_dir: checkpoints.CheckpointDir) -> None:
+        self._write_log(stage_dir)
+        header = stage_dir.header.model_copy(update={"hardware": f"{self.hardware.name}, {self.precision}"})
+        checkpoints.save(stage_dir.weights, self.best_state or self.network.state_dict(), header)
+        stage_dir.snapshot.unlink(missing_ok=True)
 
     def _combine(self, losses: dict[str, float]) -> dict[str, float]:
         """Sums the team's gradients and losses, and averages its batch statistics, so that all hold one network."""
@@ -191,23 +194,25 @@ class Trainer:
         adam = torch.optim.Adam if stage.optimiser == "adam" else torch.optim.AdamW
         return adam(groups, stage.lr, weight_decay=stage.weight_decay, fused=True)
 
-    def _snapshot(self, slot: checkpoints.CheckpointDir) -> None:
+    def _snapshot(self, stage_dir: checkpoints.CheckpointDir) -> None:
         tensors = {f"network/{key}": value for key, value in self.network.state_dict().items()}
         tensors |= {f"best/{key}": value for key, value in self.best_state.items()}
         for number, state in self.optimiser.state_dict()["state"].items():
             tensors |= {f"{number}/{key}": value for key, value in state.items()}
-        self._write_log(slot)  # first, so that the log is never behind the snapshot
+        self._write_log(stage_dir)  # first, so that the log is never behind the snapshot
         checkpoints.save(
-            slot.snapshot, tensors, ResumeState(step=self.step, scaler=self.scaler.state_dict(), best=self.best_score)
+            stage_dir.snapshot,
+            tensors,
+            ResumeState(step=self.step, scaler=self.scaler.state_dict(), best=self.best_score),
         )
 
-    def _resume(self, slot: checkpoints.CheckpointDir) -> None:
-        position = ResumeState.of(slot.snapshot)
+    def _resume(self, stage_dir: checkpoints.CheckpointDir) -> None:
+        position = ResumeState.of(stage_dir.snapshot)
         groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for name, tensor in checkpoints.read_tensors(slot.snapshot).items():
+        for name, tensor in checkpoints.read_tensors(stage_dir.snapshot).items():
             group, _, key = name.partition("/")
             groups[group][key] = tensor
-        checkpoints.load_strictly(self.network, groups.pop("network"), slot.snapshot)
+        checkpoints.load_strictly(self.network, groups.pop("network"), stage_dir.snapshot)
         self.best_state = groups.pop("best", {})
         state = {int(number): tensors for number, tensors in groups.items()}
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": state})
@@ -218,17 +223,17 @@ class Trainer:
         if position.scaler:
             self.scaler.load_state_dict(position.scaler)
         self.step, self.best_score = position.step, position.best
-        if slot.log.exists():
-            self.log = list(csv.DictReader(io.StringIO(slot.log.read_text("utf-8"))))[: self.step]
+        if stage_dir.log.exists():
+            self.log = list(csv.DictReader(io.StringIO(stage_dir.log.read_text("utf-8"))))[: self.step]
 
-    def _write_log(self, slot: checkpoints.CheckpointDir) -> None:
+    def _write_log(self, stage_dir: checkpoints.CheckpointDir) -> None:
         text = io.StringIO()
         writer = csv.DictWriter(
             text, list(dict.fromkeys(name for row in self.log for name in row)), lineterminator="\n"
         )
         writer.writeheader()
         writer.writerows(self.log)
-        write_text(slot.log, text.getvalue())
+        write_text(stage_dir.log, text.getvalue())
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from tests.tools import build, episodes_of, random_batch
 
 def test_the_base_learner_sees_novel_pixels_as_background(bench):
     job = bench.job("bam", {"train.base.augment": "none"}, folds=[1])
-    plan = job.plan.stages[0]
-    dataset = train_dataset(build_model(job.model, plan), job.fold, plan.stage, 0, Hardware(torch.device("cpu")))
+    config = job.config.stages[0]
+    dataset = train_dataset(build_model(job.model, config), job.fold, config.stage, 0, Hardware(torch.device("cpu")))
     assert dataset.images == 105
     found = [np.unique(dataset.load((name, 0))[1]).tolist() for name in ("P0004", "P0005", "P0010")]
     assert found == [[0, 5, 255], [0, 255], [0, 6, 255]]  # classes 5, 6 (novel) and 11
@@ -44,5 +44,5 @@ def test_apm_and_bam_train_one_pspnet_and_leave_it_unchanged(bench):
 
 
 def test_one_stage_can_be_changed_alone(bench):
-    stages = bench.job("bam", {"train.lr": 0.5, "train.base.steps": 7}).plan.stages
-    assert [(plan.stage.steps, plan.stage.lr) for plan in stages] == [(7, 0.5), (2, 0.5)]
+    stages = bench.job("bam", {"train.lr": 0.5, "train.base.steps": 7}).config.stages
+    assert [(config.stage.steps, config.stage.lr) for config in stages] == [(7, 0.5), (2, 0.5)]

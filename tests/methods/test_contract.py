@@ -139,10 +139,10 @@ def test_every_recipe_builds_and_takes_a_step(name, dataset, recipe, bench, monk
     assert shipped.keys() == {"paper", "quick"}
     monkeypatch.setattr(method, "recipes", lambda *_: {dataset + recipe: shipped[recipe]})
     job = bench.job(name, {"backbone": ..., "depth": ..., "size": 48, "train.crop": 48}, recipe=dataset + recipe)
-    for plan in job.plan.stages:
-        network = build_model(job.model, plan).to(DEVICE)
+    for config in job.config.stages:
+        network = build_model(job.model, config).to(DEVICE)
         last = [each for each in network.parameters() if each.requires_grad][-1]
-        before, dataset = last.clone(), train_dataset(network, job.fold, plan.stage, 0, Hardware(DEVICE))
+        before, dataset = last.clone(), train_dataset(network, job.fold, config.stage, 0, Hardware(DEVICE))
         items = list(dataset.items(range(2)))
         terms = Trainer(dataset).train_step(items, {key: dataset.load(key) for key in dataset.needs(items)})
         assert 0 < sum(terms.values()) < 100

@@ -172,8 +172,8 @@ def test_mixed_precision_affects_the_encoder_alone():
 
 @pytest.mark.parametrize("recipe", ["paper", "quick"])
 def test_recipes_set_the_size_and_train_nothing(recipe, bench):
-    plan = bench.job("dino", {"size": ...}, recipe=recipe).plan
-    assert (plan.settings["size"], plan.stages) == (448, ())
+    config = bench.job("dino", {"size": ...}, recipe=recipe).config
+    assert (config.settings["size"], config.stages) == (448, ())
 
 
 def test_the_threshold_rises_only_where_the_background_is_like_the_target():

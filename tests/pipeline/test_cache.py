@@ -87,7 +87,7 @@ def test_features_spill_to_disk_exactly_and_within_its_budget():
 def test_apm_encodes_each_training_image_once(bench, monkeypatch):
     seen, encode = [], ProtoFormerBase.encode
     job = bench.job("apm", {"train.augment": "none", "train.steps": 60})
-    stage = job.plan.stages[1].stage
+    stage = job.config.stages[1].stage
     dataset = train_dataset(
         build_model(job.model).train(), job.fold, stage, 0, Hardware(torch.device("cpu"), disk_bytes=2**30)
     )

@@ -45,8 +45,8 @@ from registry import METHODS
 
 for name in method_names(sys.argv[2:]):
     small = {"backbone": "test_vit", "depth": 1, "size": 32} if name not in ("bam", "apm") else {}
-    plan = resolve_config(name, RecipeContext("own", 1), "quick", small | {"second": sys.argv[1]})
-    print(plan.code, *(stage.code for stage in plan.stages))
+    config = resolve_config(name, RecipeContext("own", 1), "quick", small | {"second": sys.argv[1]})
+    print(config.code, *(stage.code for stage in config.stages))
 """
 
 

@@ -135,10 +135,10 @@ working = threads()
 
 
 def test_a_job_that_is_taken_is_put_off_and_then_taken_over(bench, monkeypatch):
-    (slot,) = bench.job("baseline").stage_checkpoints()
-    slot.folder.mkdir(parents=True)
+    (stage_dir,) = bench.job("baseline").stage_checkpoints()
+    stage_dir.folder.mkdir(parents=True)
     holding = "import filelock, sys; (lock := filelock.FileLock(sys.argv[1])).acquire(); print(flush=True); input()"
-    other = subprocess.Popen([sys.executable, "-c", holding, slot.folder / ".lock"], stdin=-1, stdout=-1)
+    other = subprocess.Popen([sys.executable, "-c", holding, stage_dir.folder / ".lock"], stdin=-1, stdout=-1)
     other.stdout.readline()
     order, score = [], runner.score_job
 

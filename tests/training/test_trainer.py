@@ -29,7 +29,7 @@ def test_the_schedule_by_hand():
 def one_step(job, **hardware):
     network = without_dropout(build_model(job.model))
     before = {key: value.clone() for key, value in network.state_dict().items()}
-    dataset = train_dataset(network, job.fold, job.plan.stages[0].stage, 0, Hardware(torch.device("cpu"), **hardware))
+    dataset = train_dataset(network, job.fold, job.config.stages[0].stage, 0, Hardware(torch.device("cpu"), **hardware))
     items = list(dataset.items(range(dataset.stage.batch)))
     Trainer(dataset).train_step(items, {key: dataset.load(key) for key in dataset.needs(items)})
     return {key: value - before[key] for key, value in network.state_dict().items()}
@@ -133,18 +133,18 @@ def test_the_paper_recipe_gives_its_time_before_it_fetches_weights_and_names_qui
 
 
 def test_after_an_edit_reuse_takes_finished_weights_before_a_snapshot(bench):
-    (slot,) = bench.job("baseline").stage_checkpoints()
-    (older := slot.folder.with_name("older")).mkdir(parents=True)
+    (stage_dir,) = bench.job("baseline").stage_checkpoints()
+    (older := stage_dir.folder.with_name("older")).mkdir(parents=True)
     (older / "resume.safetensors").touch()
     with pytest.raises(UserError, match="reuse to go on from them"):
         next(bench.job("baseline").stage_checkpoints())
     assert next(bench.job("baseline", changed_code="reuse").stage_checkpoints()).folder == older
     (older / "weights.safetensors").touch()
-    slot.folder.mkdir()
-    slot.snapshot.touch()
+    stage_dir.folder.mkdir()
+    stage_dir.snapshot.touch()
     assert [
         next(bench.job("baseline", changed_code=choice).stage_checkpoints()).folder for choice in ("reuse", "stop")
     ] == [
         older,
-        slot.folder,
+        stage_dir.folder,
     ]
