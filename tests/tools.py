@@ -103,7 +103,7 @@ def random_batch(count, shots=1, side=SIDE):
     return (queries, supports, masks, scenes(2 * count, 3, side)[0].unflatten(0, (count, 2))), truth.long()
 
 
-def write_tiles(root, per_class=7):
+def write_tiles(root, per_class=7, suffix="png"):
     """Tiles of 72 × 80 in iSAID's layout. Each holds one class in its own colour; some hold a speck of the next."""
     for stream, split in enumerate(("train", "val")):
         for folder in ("images", "semantic_png"):
@@ -117,7 +117,7 @@ def write_tiles(root, per_class=7):
             colours = np.random.RandomState(7).randint(0, 160, (16, 3))
             image = (colours[labels] + random.randint(0, 96, (72, 80, 3))).astype(np.uint8)
             labels[0, :5] = 255
-            Image.fromarray(image).save(root / split / "images" / f"P{number:04}.png")
+            Image.fromarray(image).save(root / split / "images" / f"P{number:04}.{suffix}")
             Image.fromarray(labels).save(root / split / "semantic_png" / f"P{number:04}_instance_color_RGB.png")
     return root
 
