@@ -11,7 +11,6 @@ import ast
 import importlib.util
 import inspect
 import json
-import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -20,13 +19,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from registry.errors import UserError
-from registry.opened_files import is_installed
+from registry.opened_files import PACKAGES, ROOT, is_installed, is_ours
 from registry.storage import digest, file_digest
-
-ROOT = Path(__file__).resolve().parent.parent
-PACKAGES = ("registry", "methods", "protocols", "reports")
-NATIVE_FORMATS = (".safetensors", ".onnx", ".h5")
-"""Libraries read these without Python's `open`, so they are found by their names in the source."""
 
 OPENED_ON_IMPORT: dict[str, set[Path]] = {}
 """The files that each plug-in's module read while the registry imported it."""
@@ -91,10 +85,14 @@ def fingerprint_with(cls: type, loaded: Collection[Path]) -> Fingerprint:
         code = _version_1()["networks"].get(cls.__name__) if version == 1 else None
         return Fingerprint(code or f"v{version}", {})
     sources, ours = own_sources(cls, [file for file in loaded if file.suffix == ".py"])
-    data = {file: content_digest(file) for file in _data_files(cls, sources, loaded)}
-    parts = [*(source.program for source in sources.values()), *_versions(ours), *data.values()]
+    read = {*OPENED_ON_IMPORT.get(cls.__module__.partition(".")[0], ()), *loaded}
+    read |= {weights for file in read if file.name == "config.json" for weights in file.parent.glob("*.safetensors")}
+    data = {file: content_digest(file) for file in sorted(read) if file.suffix != ".py" and _is_own(file, cls)}
+    parts = [*(source.program for source in sources.values()), *_versions(ours)]
     files = {file: source.content for file, source in sources.items()} | data
-    return Fingerprint(digest(sorted(parts)), {str(file): content for file, content in files.items()})
+    return Fingerprint(
+        digest([*sorted(parts), *data.values()]), {str(file): content for file, content in files.items()}
+    )
 
 
 def own_sources(cls: type, more: Iterable[Path] = ()) -> tuple[dict[Path, Source], set[str]]:
@@ -118,24 +116,10 @@ def own_sources(cls: type, more: Iterable[Path] = ()) -> tuple[dict[Path, Source
     return sources, ours
 
 
-def _data_files(cls: type, sources: dict[Path, Source], loaded: Iterable[Path]) -> set[Path]:
-    """Returns the files other than Python's that the plug-in was seen to read, or that it names and may read unseen."""
-    on_import = OPENED_ON_IMPORT.get(cls.__module__.partition(".")[0])
-    files = {*(on_import or ()), *loaded}
-    files |= {weights for file in files if file.name == "config.json" for weights in file.parent.glob("*.safetensors")}
-    unwatched = on_import is None and cls.__module__ != "__main__"  # the user's program imported it
-    for file, source in sources.items():
-        names = (text for text in source.strings if unwatched or text.endswith(NATIVE_FORMATS))
-        paths = (folder / name for name in names for folder in (file.parent, Path.cwd()))
-        files |= {path.resolve() for path in paths if os.path.isfile(path)}  # noqa: PTH113  it takes any text
-    return {file for file in files if file.suffix != ".py" and _is_own(file, cls)}
-
-
 def _is_own(file: Path, cls: type) -> bool:
     """Returns whether a file that was opened is neither a library's nor fssbench's."""
     home = Path(inspect.getfile(cls)).resolve().parents[max(0, cls.__module__.count(".") - 1)]
-    ours = any(file.is_relative_to(ROOT / package) for package in PACKAGES)
-    return not ours and (not is_installed(file) or ("." in cls.__module__ and file.is_relative_to(home)))
+    return not is_ours(file) and (not is_installed(file) or ("." in cls.__module__ and file.is_relative_to(home)))
 
 
 def _versions(modules: set[str]) -> list[str]:

@@ -5,14 +5,18 @@ import os
 import sys
 import sysconfig
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePath
+from types import FrameType
 from typing import Any
 
 from registry.storage import cache_folder
 
+ROOT = Path(__file__).resolve().parent.parent
+PACKAGES = ("registry", "methods", "protocols", "reports")
 LIBRARIES = tuple({Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "platstdlib")})
 SYSTEM = tuple(map(Path, ("/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share")))
 CACHE_KEYS = ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "XDG_CACHE_HOME")
@@ -21,22 +25,44 @@ _watchers = threading.local()
 
 @contextmanager
 def watching() -> Iterator[set[Path]]:
-    """Yields a set that ends up with the files that this thread has read, and not written, through Python.
+    """Yields a set of paths, which in the end holds the files that this thread may have read and has not written.
 
-    Files of the system and of caches are left out. A compiled module's file stands for its source.
+    Those are the files that Python opened, and, as libraries also read files unseen, the ones whose paths a plug-in's
+    code handled or the caller added. Files of the system and of caches are left out.
     """
     _install_hook()
-    events, files = list[tuple[Any, int]](), set[Path]()
-    outer, _watchers.events = getattr(_watchers, "events", None), events
+    opened, files, started = list[tuple[Any, int]](), set[Path](), time.time_ns()
+    outer, _watchers.opened, profiler = getattr(_watchers, "opened", None), opened, sys.getprofile()
+
+    def note_paths(frame: FrameType, event: str, returned: Any) -> None:
+        if event in ("call", "return") and frame.f_back and _is_plugin_code(frame.f_back.f_code.co_filename):
+            handled = [returned] if event == "return" else list(frame.f_locals.values())
+            opened.extend((path, os.O_RDONLY) for path in handled if isinstance(path, str | PurePath))
+
+    sys.setprofile(profiler or note_paths)
     try:
         yield files
     finally:
-        _watchers.events = outer
+        sys.setprofile(profiler)
+        _watchers.opened = outer
         caches = (cache_folder(), Path.home() / ".cache", *(Path(os.environ.get(key) or "/dev") for key in CACHE_KEYS))
-        written = {_source(name) for name, flags in events if flags & (os.O_WRONLY | os.O_RDWR) and ".pyc" not in name}
-        for file in {_source(name) for name, _ in events} - written:
-            if not any(map(file.is_relative_to, (*SYSTEM, *map(Path.resolve, caches)))) and file.is_file():
+        written = {_source(name) for name, flags in opened if flags & (os.O_WRONLY | os.O_RDWR) and ".pyc" not in name}
+        read = {_source(name) for name in {*files, *(name for name, _ in opened)}} - written
+        files.clear()
+        for file in filter(os.path.isfile, read):
+            just_written = started <= file.stat().st_mtime_ns <= time.time_ns()
+            if not just_written and not any(map(file.is_relative_to, (*SYSTEM, *caches))):
                 files.add(file)
+
+
+@cache
+def _is_plugin_code(file: str) -> bool:
+    return not (file.startswith("<") or is_installed(Path(file)) or is_ours(Path(file)))
+
+
+def is_ours(file: Path) -> bool:
+    """Returns whether the file lies in one of fssbench's packages."""
+    return any(file.is_relative_to(ROOT / package) for package in PACKAGES)
 
 
 def is_installed(file: Path) -> bool:
@@ -44,16 +70,19 @@ def is_installed(file: Path) -> bool:
     return bool({"site-packages", "dist-packages"} & set(file.parts)) or any(map(file.is_relative_to, LIBRARIES))
 
 
-def _source(name: str) -> Path:
+def _source(name: str | PurePath) -> Path:
+    """Returns the absolute path, in which a compiled module's file stands for its source."""
     with suppress(ValueError):
-        name = importlib.util.source_from_cache(name)
-    return Path(name).resolve()
+        name = importlib.util.source_from_cache(str(name))
+    with suppress(ValueError, OSError):  # most text is no path
+        return Path(name).resolve()
+    return Path()
 
 
 @cache
 def _install_hook() -> None:
     def note(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and getattr(_watchers, "events", None) is not None and not isinstance(arguments[0], int):
-            _watchers.events.append((os.path.abspath(os.fsdecode(arguments[0])), arguments[2]))  # noqa: PTH100
+        if event == "open" and getattr(_watchers, "opened", None) is not None and not isinstance(arguments[0], int):
+            _watchers.opened.append((os.path.abspath(os.fsdecode(arguments[0])), arguments[2]))  # noqa: PTH100
 
     sys.addaudithook(note)

@@ -144,13 +144,10 @@ class Instances:
         from pycocotools import mask
 
         try:
-            if list(code["size"]) != [height, width]:
-                raise ValueError
-            if isinstance(code["counts"], list):
-                if sum(code["counts"]) != height * width:
-                    raise ValueError
-                code = mask.frPyObjects(code, height, width)
-            return mask.decode(code).astype(bool)
+            counts = code["counts"] if isinstance(code["counts"], list) else _run_lengths(code["counts"])
+            if list(code["size"]) != [height, width] or sum(counts) != height * width or min(counts) < 0:
+                raise ValueError  # pycocotools would leave the rest of the mask as it found the memory
+            return mask.decode(mask.frPyObjects(code | {"counts": counts}, height, width)).astype(bool)
         except (KeyError, ValueError, TypeError, OverflowError):
             raise UserError(f"{self.file} has a run-length mask that does not fit {name}. Export it again.") from None
 
@@ -214,6 +211,17 @@ class Instances:
         if not self.published and largest < 1.5:
             raise ValueError("its coordinates run from 0 to 1, and are not pixels")
         return numbers.astype(np.int32).tobytes()
+
+
+def _run_lengths(text: str) -> list[int]:
+    """Unpacks COCO's compressed runs: signed numbers, five bits to a letter, each less the run two before it."""
+    lengths, number, bits = list[int](), 0, 0
+    for letter in (ord(character) - 48 for character in text):
+        number, bits = number | (letter & 31) << bits, bits + 5
+        if not letter & 32:
+            lengths.append(number - (bool(letter & 16) << bits) + (lengths[-2] if len(lengths) > 2 else 0))
+            number = bits = 0
+    return lengths
 
 
 def _vertices(polygon: bytes) -> np.ndarray:

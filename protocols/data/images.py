@@ -94,6 +94,8 @@ def opened(path: Path, *, scene: bool = False, exif: bool = True, labels: bool =
                     f"{path} has several pages or a no-data value. Save it as one page of class ids, or for a GeoTIFF "
                     'install the geo extra: pip install ".[geo]"'
                 )
+            if not exif and tags.get(274, 1) != 1:
+                raise UserError(f"The orientation tag of {path} cannot be ignored in a TIFF. Save it without the tag.")
             if exif:
                 ImageOps.exif_transpose(image, in_place=True)
             yield image

@@ -38,14 +38,13 @@ class LabelMap(NamedTuple):
         if indexed is None and mask.palette is not None:
             colours = mask.palette[runs(mask.pixels)[0]].tolist()
             indexed = not self.ids.keys() >= {*mask.palette.tolist()} or len({*colours}) < len(colours)
-        values = mask.pixels if indexed else mask.shown
+        values = mask.values(indexed, black=self.ids.get(0, 0) != 0)
         ids = ({} if mask.nodata is None else {mask.nodata: IGNORE}) | dict(self.ids)
         distinct, indices, lengths = runs(values)
         table = np.array(list(ids.values()), np.min_scalar_type(max(ids.values())))
         if not (strays := {*distinct.tolist()} - ids.keys()) and not mask.lossy:
-            return (
-                np.array([ids[value] for value in distinct], table.dtype)[indices].repeat(lengths).reshape(values.shape)
-            )
+            by_run = np.array([ids[value] for value in distinct], table.dtype)[indices]
+            return by_run.repeat(lengths).reshape(values.shape)
         if not has_shades(values, mask.lossy):
             raise _stray(origin, min(strays, key=abs))
         return table[_nearest(values, np.array(list(ids)), origin)]
@@ -74,10 +73,14 @@ def run_roles(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
 
 
 def has_shades(values: np.ndarray, lossy: bool) -> bool:
-    """Returns whether a mask is a JPEG, or has many rims whose values are no small ids and fill no patch."""
+    """Returns whether a mask is or was a JPEG, or has many rims whose values are no small ids and fill no patch."""
+    distinct = runs(values)[0]
+    offsets = np.minimum(np.abs(distinct), np.abs(distinct - IGNORE))
+    if lossy or (offsets.max() <= 8 and offsets[distinct > 8].any() and len(distinct) > 3):  # black, white and noise
+        return True
     rims, _, edges = run_roles(values)
-    if lossy or len(rims) <= (many := 4 + edges / 20):
-        return lossy
+    if len(rims) <= (many := 4 + edges / 20):
+        return False
     shades = rims[~np.isin(rims, values[flat(values)])]
     return bool(len(shades) > many and np.abs(shades).max() > NEAR)
 
@@ -95,6 +98,8 @@ def _nearest(values: np.ndarray, known: np.ndarray, origin: object) -> np.ndarra
         raise _stray(origin, int(strays[0]))
     if len(known) < 2 or (half_gap := gaps[gaps > 0].min() / 2) < NEAR / 2:
         raise _blurred(origin)
+    if points.shape[1] == 1 and {*known} == {0, IGNORE}:  # every grey is a blend of black and white
+        return nearest
 
     edge = ~(near & flat(nearest))
     beside = np.stack([cv2.dilate(((nearest == n) & ~edge).view(np.uint8), WINDOW)[edge] for n in range(len(known))], 1)
@@ -122,6 +127,6 @@ def _stray(origin: object, value: int) -> UserError:
 
 def _blurred(origin: object) -> UserError:
     return UserError(
-        f"{origin} has shades, as from JPEG or resizing, that could belong to more than one class or to none. Check "
-        "that every class is declared. Otherwise save the masks as PNG, and resize them by nearest neighbour."
+        f"{origin} has shades, as from JPEG or resizing, that could belong to more than one class or to none. Save "
+        "the masks as PNG, and resize them by nearest neighbour. In a YAML file, check that every class is declared."
     )

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 
 from protocols.data.images import deep_samples, opened
@@ -19,36 +20,52 @@ Colour = tuple[int, int, int]
 Colours = Mapping[Colour, int]
 NO_DATA = 2**16 - 1
 """The value of no-data pixels whose own value is negative, NaN or not given."""
+CLEAR = NO_DATA - 1
+"""The value of transparent pixels, where 0 cannot stand for them because black is a class."""
 
 
 class Mask(NamedTuple):
-    """A decoded mask. Transparent pixels are 0.
+    """A decoded mask.
 
     Attributes:
         pixels: `(H, W)` values, or indices into the palette.
         palette: The value of each index, unless the file has no palette or an all-black one.
         nodata: The value that the file declares to be no data.
         lossy: Whether the file is a JPEG.
+        clear: `(H, W)` bool: the transparent pixels, if there are any.
     """
 
     pixels: np.ndarray
     palette: np.ndarray | None = None
     nodata: int | None = None
     lossy: bool = False
+    clear: np.ndarray | None = None
 
-    @property
-    def shown(self) -> np.ndarray:
-        """The `(H, W)` values that a viewer shows."""
-        return self.pixels if self.palette is None else self.palette[self.pixels]
+    def values(self, indexed: bool | None = False, black: bool = False) -> np.ndarray:
+        """Returns the `(H, W)` palette indices if `indexed`, else the values that a viewer shows.
+
+        Transparent pixels are 0, and black strokes alone on a clear layer are 255, unless `black` is a class.
+        """
+        values = self.pixels
+        if self.palette is not None and not indexed:
+            values = np.where(values == self.nodata, values, self.palette.take(values, mode="clip"))
+        if self.clear is None:
+            return values
+        if black:
+            return np.where(self.clear, np.int32(CLEAR), values)
+        return values * ~self.clear if values[~self.clear].any() else ~self.clear * np.uint8(255)
 
 
 def decode(path: Path, *, scene: bool = False, exif: bool = True) -> Mask:
     """Reads a grey, 16-bit, floating-point, palette or colour mask. The options are those of `images.opened`."""
     if find_spec("rasterio") and needs_rasterio(path):
         samples, absent, palette, nodata = read_label_bands(path, scene=scene)
-        nodata = int(nodata) if nodata is not None and 0 <= nodata < NO_DATA else NO_DATA
-        values = to_values(np.where(absent[..., None], np.uint16(nodata), samples) if absent.any() else samples, path)
-        return Mask(values, _palette(palette, path), nodata if absent.any() else None)
+        samples[absent] = 0
+        mask = Mask(to_values(samples, path), _palette(palette, path))
+        if nodata is None or not absent.any():
+            return mask._replace(clear=absent if absent.any() else None)
+        value = int(nodata) if 0 <= nodata < NO_DATA else NO_DATA
+        return mask._replace(pixels=np.where(absent, np.uint16(value), mask.pixels), nodata=value)
     with opened(path, scene=scene, exif=exif, labels=True) as image:
         if (deep := deep_samples(image, path)) is not None:
             return Mask(to_values(deep, path))
@@ -60,8 +77,10 @@ def decode(path: Path, *, scene: bool = False, exif: bool = True) -> Mask:
             pixels = np.asarray(image.convert("L") if image.mode == "1" else image)
             return Mask(to_values(pixels, path), lossy=image.format in ("JPEG", "MPO"))
         layers = np.asarray(image.convert("RGBA"))
-    values, solid = to_values(layers[..., :3], path), layers[..., 3] >= (int(layers[..., 3].max()) + 1) // 2
-    return Mask(values * solid if solid.all() or values[solid].any() else solid * np.uint8(255))  # black on clear
+    alpha = np.ascontiguousarray(layers[..., 3])
+    even = (cv2.morphologyEx(alpha, cv2.MORPH_GRADIENT, None) == 0) & (alpha > 0)  # a translucent fill, not a soft edge
+    clear = (alpha < (int(alpha.max()) + 1) // 2) & ((alpha == 0) | (cv2.dilate(even.view(np.uint8), None) == 0))
+    return Mask(to_values(layers[..., :3], path), clear=clear if clear.any() else None)
 
 
 def to_values(samples: np.ndarray, origin: object) -> np.ndarray:
@@ -100,7 +119,7 @@ def spell_value(value: int) -> str:
 
 def read_binary(path: Path) -> np.ndarray:
     """Returns `(H, W)` bool: where a mask is over half as bright as its brightest pixel, as the papers read it."""
-    grey = to_channels(decode(path).shown).max(axis=2)
+    grey = to_channels(decode(path).values()).max(axis=2)
     return grey > grey.max() / 2
 
 

@@ -180,10 +180,10 @@ class Index:
             return cls(split, {name: dict(pairs) for name, pairs in areas.items()}, *rest)
 
 
-def unpaired(faults: list[str], *, skip: bool, option: str = SKIP_RULE, remedy: str = "Add the missing file") -> None:
+def unpaired(problems: list[str], *, skip: bool, option: str = SKIP_RULE, remedy: str = "Add the missing file") -> None:
     """Reports the files that lack a fitting partner: as an error, unless they are to be skipped."""
-    if faults:
-        fault = faults[0] + (f", like {len(faults) - 1} more" if faults[1:] else "")
+    if problems:
+        fault = problems[0] + (f", like {len(problems) - 1} more" if problems[1:] else "")
         if not skip:
             raise UserError(f"{fault}. {remedy}, or leave such files out with {option}.")
         log_once(f"Left out: {fault}.")

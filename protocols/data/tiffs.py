@@ -64,7 +64,10 @@ def naming_errors(file: object) -> Iterator[None]:
 
 
 def read_label_bands(file: Path, *, scene: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray, float | None]:
-    """Returns a mask's `(H, W, 1 or 3)` samples, where it has no data, its palette's colours and its no-data value."""
+    """Returns a mask's `(H, W, 1 or 3)` samples, its absent pixels, its palette's colours and its no-data value.
+
+    That value is NaN if the file marks no-data without one, and None if the absent pixels are merely transparent.
+    """
     with open_tiff(file) as dataset, naming_errors(file):
         check_pixels(file, dataset.width * dataset.height, scene=scene)
         roles = [role.name for role in dataset.colorinterp]
@@ -75,7 +78,8 @@ def read_label_bands(file: Path, *, scene: bool) -> tuple[np.ndarray, np.ndarray
             # Four bands are marked as RGBA by default. If labels lie under the "transparent" pixels, they are not that.
             if count == dataset.count or (samples[absent] == samples[absent][:1]).all():
                 palette = [*dataset.colormap(1).values()] if roles[0] == "palette" else [[0] * 4]
-                return samples, absent, np.array(palette, np.uint8)[:, :3], dataset.nodata
+                nodata = None if count < dataset.count else np.nan if dataset.nodata is None else dataset.nodata
+                return samples, absent, np.array(palette, np.uint8)[:, :3], nodata
         raise UserError(
             f"{file} has {dataset.count * max(1, len(dataset.subdatasets))} bands or pages, and a mask with one for "
             "each object or class is not supported. Merge them into one band of class ids."

@@ -120,7 +120,7 @@ def recorded(
 
 def _read_prediction(file: Path) -> np.ndarray:
     mask = decode(file)
-    values = count_values(shown := mask.shown).keys() - {0}
+    values = count_values(shown := mask.values()).keys() - {0}
     if len(values) > 1 or (mask.palette is None and not values <= {1, 255}):
         raise UserError(
             f"{file} holds {', '.join(sorted(map(spell_value, values))[:5])}, but a prediction has 0 for the "

@@ -1,8 +1,7 @@
 """What the harness finds out about a plug-in by running it: which files it loads, and whether it keeps the contract."""
 
-import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from protocols.evaluation.predictions import predictions
 from protocols.runtime.device import Hardware
 from registry import UserError
 from registry.episodes import Episode
-from registry.fingerprint import is_built_in
+from registry.fingerprint import is_built_in, own_sources
 from registry.method import Method
 from registry.network import Task
 from registry.opened_files import watching
@@ -28,14 +27,20 @@ TOLERANCE = 1e-3
 
 
 def loaded_files(cls: type[Method], settings: Any, task: Task) -> tuple[set[Path], bool]:
-    """Returns the files that its settings name or that it reads in one generated episode, and whether that ran.
+    """Returns the files that its settings or source name or that it reads in a generated episode, and whether that ran.
 
     The file of encoder weights is left out, as it is identified like that of a built-in method.
     """
     ran, values = False, [value for key, value in settings.to_dict().items() if key != "weights"]
     texts = [text for value in values for text in (value if isinstance(value, list) else [value])]
-    named = [os.path.expanduser(text) for text in texts if isinstance(text, str)]  # noqa: PTH111  they take any text
+    named = [Path(text) for text in texts if isinstance(text, str)]
+    # A script that defines a method also names its protocols and its tables.
+    skipped = (".py", ".yaml", ".yml", ".csv", ".tex", ".md") if cls.__module__ == "__main__" else (".py",)
+    for file, source in own_sources(cls)[0].items():
+        names = [text for text in source.strings if not text.endswith(skipped)]
+        named += [folder / name for name in names for folder in (file.parent, Path())]
     with watching() as files, suppress(Exception), torch.random.fork_rng([]):  # the run itself reports any error
+        files.update(named)
         method = cls(settings, task)
         for encoder in method.encoders():
             if not type(encoder).load_pretrained.__module__.startswith("methods.layers."):
@@ -47,13 +52,20 @@ def loaded_files(cls: type[Method], settings: Any, task: Task) -> tuple[set[Path
         )
         model.scores(model.encoded([pixels]))
         ran = True
-    files |= {Path(text).resolve() for text in named if os.path.isfile(text)}  # noqa: PTH113
     return files - {Path(settings.weights).resolve()}, ran
 
 
-def check_independent(method: Method, fold: Fold, episodes: Sequence[Episode], hardware: Hardware) -> None:
-    """Refuses a plug-in whose scores for an episode depend on its batch, on earlier episodes or on unseeded draws."""
+@contextmanager
+def independence_checked(
+    method: Method, fold: Fold, episodes: Sequence[Episode], hardware: Hardware, progress: Path | None = None
+) -> Iterator[None]:
+    """Refuses a plug-in whose scores for an episode depend on its batch, on earlier episodes or on unseeded draws.
+
+    It checks again on leaving, as a memory of earlier episodes may take many of them to show. The `progress` file of
+    an evaluation that fails this is removed, so that it is not resumed.
+    """
     if is_built_in(type(method)):  # the tests hold these to the contract
+        yield
         return
     probes = list(episodes) if len(episodes) >= PROBES else list(fold.episodes(0, PROBES).episodes)
     probes = probes[:PROBES]
@@ -67,15 +79,22 @@ def check_independent(method: Method, fold: Fold, episodes: Sequence[Episode], h
         """One episode may differ by chance, where rounding tips a choice such as a top-k."""
         return int(((first - second).abs().mean(1) > TOLERANCE * first.abs().mean(1)).sum()) > 1
 
+    def check_order() -> None:
+        if differ(alone, margins(probes[::-1], 1).flip(0)):
+            if progress:
+                progress.unlink(missing_ok=True)
+            raise UserError(
+                f"{name} scores an episode differently after other episodes, so its score would depend on their order. "
+                "Restore whatever it changes while it segments, and draw random numbers from episodes.generators()."
+            )
+
     alone, name = margins(probes, 1), type(method).__name__
-    if differ(alone, margins(probes[::-1], 1).flip(0)):
-        raise UserError(
-            f"{name} scores an episode differently after other episodes, so its score would depend on their order. "
-            "Restore whatever it changes while it segments, and draw random numbers from episodes.generators()."
-        )
+    check_order()
     size = min(PROBES, max(2, hardware.batch_for(method.frame.size)))
     if differ(alone, margins(probes, size)):
         raise UserError(
             f"{name} scores an episode differently in a batch than alone, so its score would depend on --batch-size. "
             "Make each row of every step's output depend on its own input row alone."
         )
+    yield
+    check_order()

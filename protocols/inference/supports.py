@@ -84,23 +84,31 @@ def _decoded(support: Support, name: str) -> tuple[str, Mask | None]:
 def _target(masks: Sequence[Mask], label: str | None, origin: str) -> LabelMap:
     """Returns the map that gives the target 1: the values that `label` names, or else the masks' one class."""
     named = [] if label in (None, "any") else [parse_value(text) for text in str(label).split("+")]
-    stats = MaskStats.of(masks, wanted := [value for value in named if value is not None])
-    if stats.interpolated:
-        raise UserError(f"{origin}: the edges are lined with the ids in between. Resize masks by nearest neighbour.")
-    readings = [full for guess in guesses(stats) for full in completed(stats, guess)]
+    wanted = [value for value in named if value is not None]
+    stats = MaskStats.of(masks, wanted, black=0 in wanted)
+    if not named and stats.interpolated(declared=False):
+        raise UserError(
+            f"{origin}: the edges are lined with the ids in between. Resize masks by nearest neighbour, or if every "
+            "pixel does hold its class's id, give the target's as --label."
+        )
+    readings = [full for guess in guesses(stats, one_class=bool(label)) for full in completed(stats, guess)]
     choices = [[value for value, name in reading.items() if name not in ROLES] for reading in readings]
     if not named and len(choices) == 1 and (label == "any" or len(choices[0]) < 2):
         if wanted := choices[0]:
             log(f"The target is read as --label {'+'.join(map(spell_value, wanted))}.")
-    elif None in named or not stats.values.keys() & wanted:
+    elif None in named or {*stats.values, *stats.nodata}.isdisjoint(wanted):
         singles = [[value] for choice in choices for value in choice if label != "any"]
-        lines = dict.fromkeys(f"--label {'+'.join(map(spell_value, values[:40]))}" for values in singles[:12] + choices)
+        lines = dict.fromkeys(
+            f"--label {'+'.join(map(spell_value, values[:40]))}" for values in filter(None, singles[:12] + choices)
+        )
         raise UserError(
             f"{origin} holds {' and '.join(map(spell_value, sorted(stats.values, key=abs)[:12]))}. Name the target "
             f"with one of these: {'; '.join(lines)}{'; --label any' * (len(choices) == 1)}."
         )
-    ignored = {value for reading in readings[:1] for value, name in reading.items() if name == VOID}
-    others = {value: IGNORE * (value in ignored) for value in (*stats.values, *stats.nodata)}
+    others = {
+        value: IGNORE if all(reading.get(value) == VOID for reading in readings) else 0
+        for value in (*stats.values, *stats.nodata)
+    }
     return LabelMap(others | dict.fromkeys(wanted, 1), stats.indexed)
 
 

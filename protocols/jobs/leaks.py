@@ -65,8 +65,8 @@ def _seen_classes(header: CheckpointMeta, fold: Fold) -> list[int]:
         )
     # Within this data set, two names are two classes, however alike they are.
     exact = {name for _, name in trained if name in own}
-    spoken = {_spoken(name) for _, name in trained if name not in exact}
-    return [label for label in fold.tested if split.classes[label] in exact or _spoken(split.classes[label]) in spoken]
+    spellings = {form for _, name in trained if name not in exact for form in _forms(name)}
+    return [label for label in fold.tested if split.classes[label] in exact or _forms(split.classes[label]) & spellings]
 
 
 def _seen_images(path: Path, header: CheckpointMeta, fold: Fold) -> list[str]:
@@ -92,8 +92,8 @@ def _seen_images(path: Path, header: CheckpointMeta, fold: Fold) -> list[str]:
     return []
 
 
-def _spoken(name: str) -> str:
-    """Returns a class's name without what differs between people's files: case, separators, plurals and synonyms."""
+def _forms(name: str) -> set[str]:
+    """Returns what a class's name may be without its case, its separators, a plural ending or a synonym."""
     plain = re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold()) or name
-    plain = plain.removesuffix("s")
-    return SYNONYMS.get(plain, plain)
+    forms = (plain, plain.removesuffix("s"), plain.removesuffix("es"), re.sub("ies$", "y", plain))
+    return {SYNONYMS.get(form, form) for form in forms if form}

@@ -7,7 +7,7 @@ from itertools import islice
 
 from torch import nn
 
-from protocols.evaluation.plugin_checks import check_independent
+from protocols.evaluation.plugin_checks import independence_checked
 from protocols.jobs.build import build_model, load_for_eval, load_pretrained, load_stages
 from protocols.jobs.job import Job
 from protocols.runtime import distributed
@@ -35,7 +35,8 @@ def preflight(jobs: Sequence[Job], hardware: Hardware) -> None:
         method = (
             load_stages(job.model, ()) if not job.trained else load_for_eval(job.model, list(job.stage_checkpoints()))
         )
-        check_independent(method.to(hardware.device), job.fold, job.lists[0].episodes, hardware)
+        with independence_checked(method.to(hardware.device), job.fold, job.lists[0].episodes, hardware):
+            pass
     for group in trainings.values():
         _announce(list(group.values()), hardware)
     encoders = {(job.config.method, job.config.settings["backbone"]): job for job in reversed(jobs)}

@@ -13,7 +13,7 @@ from protocols.checkpoints import CheckpointMeta
 from protocols.data.images import write_image
 from protocols.evaluation.evaluator import Outcome, evaluate
 from protocols.evaluation.external import mask_names
-from protocols.evaluation.plugin_checks import check_independent
+from protocols.evaluation.plugin_checks import independence_checked
 from protocols.evaluation.predictions import BatchOutput, margins
 from protocols.evaluation.results import provenance, save_result
 from protocols.jobs.build import load_for_eval, weights_hash
@@ -54,8 +54,8 @@ def score_job(job: Job, hardware: Hardware, *, wait: bool = True) -> None:
         if not wanted:
             return
         method = load_for_eval(job.model, list(job.stage_checkpoints())).to(hardware.device)
-        check_independent(method, job.fold, job.lists[0].episodes, hardware)
-        outcomes, seconds = _count(job, method, wanted, path, hardware)
+        with independence_checked(method, job.fold, job.lists[0].episodes, hardware, progress=path):
+            outcomes, seconds = _count(job, method, wanted, path, hardware)
 
         def save() -> None:
             model = _model_facts(job, method)

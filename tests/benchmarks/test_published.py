@@ -174,6 +174,9 @@ def test_an_opencv_that_fills_polygons_differently_is_refused(tmp_path, monkeypa
 
 
 def test_run_length_masks(tmp_path):
+    ragged = np.uint8(np.random.RandomState(0).rand(60, 70) > 0.97)
+    code = rle.encode(np.asfortranarray(ragged))
+    assert np.array_equal(drawn(tmp_path, (3, code | {"counts": code["counts"].decode()})), ragged)
     code = rle.encode(np.asfortranarray(square(1)))
     assert drawn(tmp_path, (90, code | {"counts": code["counts"].decode()})).tolist() == square(2).tolist()
     assert np.argwhere(drawn(tmp_path, (3, {"size": [60, 70], "counts": [61, 2, 4137]}))).tolist() == [[1, 1], [2, 1]]
@@ -188,6 +191,7 @@ def test_run_length_masks(tmp_path):
         ((3, [[1, 2, 9, 9, None, None]]), "a coordinate is null"),
         ((3, [[1, 2, 9, 9, 1e12, 5]]), "far outside any image"),
         ((3, {"size": [60, 70], "counts": [5]}), "run-length mask that does not fit a.jpg"),
+        ((3, {"size": [60, 70], "counts": "52"}), "run-length mask that does not fit a.jpg"),
     ],
 )
 def test_faulty_instances_are_named(annotation, message, tmp_path):

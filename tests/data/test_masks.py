@@ -188,6 +188,55 @@ def test_a_declared_outline_is_a_class_and_not_a_shade(tmp_path):
     with pytest.raises(UserError, match="lined with the ids in between"):
         meaning(tmp_path, [mask])
     assert meaning(tmp_path, [mask], "{1: outline, 2: inside}") == {"outline": 104, "inside": 400}
+    assert target(mask, "1") == [104, 0]
+
+
+def test_thin_bands_of_ids_can_be_declared_exact_and_speckle_needs_no_declaration(tmp_path):
+    bands = np.tile(np.uint8([0, 0, 0, 1, 2, 3, 3, 3, 2, 1, 0, 0, 0, 1, 0, 0]).repeat(2), (64, 2))
+    file = save(tmp_path / "bands.png", bands)
+    with pytest.raises(UserError, match="exact_ids: true"):
+        decide([file], {"a": "1", "b": "2", "c": "3"})
+    assert np.array_equal(decide([file], (), exact=True)[1].labels(decode(file), file), bands)
+    speckle = np.random.RandomState(0).randint(0, 4, (64, 64), np.uint8)
+    assert meaning(tmp_path, [speckle], "[a, b, c]")["b"] == (speckle == 2).sum()
+
+
+def test_a_stray_pixel_does_not_make_the_object_void(tmp_path):
+    mask = stripes(0, 255)
+    mask[0, 0] = 1
+    with pytest.raises(UserError, match=r"(?s)several ways.*1: a, 255: a"):
+        meaning(tmp_path, [mask], "[a]")
+    with pytest.raises(UserError, match="--label 1; --label 255"):
+        target(mask)
+
+
+def test_the_faint_noise_of_a_good_jpeg_is_no_class(tmp_path):
+    Image.fromarray(stripes(0, 255)).save(tmp_path / "mask.jpg", quality=99)
+    noisy = np.asarray(Image.open(tmp_path / "mask.jpg"))
+    assert len(np.unique(noisy)) > 2
+    assert (meaning(tmp_path, [noisy]), target(noisy, "255")) == ({"foreground": 400}, [400, 0])
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_paint_on_a_transparent_layer(suffix, tmp_path):
+    black, clear = (0, 0, 0, 255), (0, 0, 0, 0)
+    file = save(tmp_path / f"black.{suffix}", stripes(clear, black))
+    assert [meaning(tmp_path, [file], text) for text in ("[a]", "{a: '#000000'}")] == [{"a": 400}] * 2
+    assert target(file, "0") == target(file) == [400, 0]
+    file = save(tmp_path / f"both.{suffix}", stripes(clear, black, (255, 0, 0, 255), (0, 0, 255, 100)))
+    with pytest.raises(UserError, match="several ways"):
+        meaning(tmp_path, [file])
+    assert meaning(tmp_path, [file], "{a: 0, b: '#ff0000', c: '#0000ff'}") == {"a": 400, "b": 400, "c": 400}
+
+
+def test_declared_ids_win_over_palettes_that_disagree(tmp_path):
+    files = [save(tmp_path / f"{n}.png", stripes(0, 1), [(0, 0, 0), colour]) for n, colour in enumerate([RED, BLUE])]
+    assert meaning(tmp_path, files, "{a: 1}") == {"a": 800}
+
+
+def test_a_label_leaves_a_ground_of_no_data_as_background(tmp_path):
+    assert target(write_tiff(tmp_path / "a.tif", stripes(0, 1, 2)[None], nodata=0), "1") == [400, 0]
+    assert target(write_tiff(tmp_path / "b.tif", stripes(0, 255)[None], nodata=255), "255") == [400, 0]
 
 
 @pytest.mark.parametrize(("dtype", "nodata"), [("int16", -9999), ("uint16", 65535), ("uint8", 9), ("float64", np.nan)])
@@ -289,6 +338,10 @@ def test_an_image_and_a_mask_that_exif_turns_apart_are_not_paired_silently(orien
     assert np.array_equal(ignored.split.image("0"), stored)
     assert np.array_equal(applied.split.image("0"), np.rot90(np.asarray(stored), {3: 2, 6: -1}[orientation]))
     assert applied.hash != ignored.hash
+    image.unlink()
+    stored.save(image.with_suffix(".tif"), exif=exif)
+    with pytest.raises(UserError, match="cannot be ignored in a TIFF"):
+        indexed("exif: ignore")
 
 
 @needs_real_data

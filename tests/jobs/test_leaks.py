@@ -9,6 +9,7 @@ from protocols import checkpoints
 from protocols.benchmarks.custom.scene_split import scenes_of
 from protocols.checkpoints import CheckpointMeta
 from protocols.episodes.protocol import Protocol
+from protocols.jobs import leaks
 from registry import UserError
 from tests.layouts import lines, photo, save, square
 from tests.tools import read_csv
@@ -38,6 +39,12 @@ def test_a_checkpoint_is_refused_on_its_classes_in_another_data_set(bench, tmp_p
     (row,) = read_csv(bench.out / "tables/data-seen_skip.csv")
     assert ("Partial" in row["Notes"], "seen=skip" in row["Measured"]) == (True, True)
     assert len(bench.run("baseline", SCORING | {"protocol.seen": "allow"}, **scoring)[0].scores.class_iou) == 3
+
+
+@pytest.mark.parametrize(("one", "many"), [("bus", "Buses"), ("bench", "benches"), ("ferry", "ferries")])
+def test_a_plural_is_the_same_class(one, many):
+    assert leaks._forms(one) & leaks._forms(many)
+    assert not leaks._forms(one) & leaks._forms("bridges")
 
 
 def test_the_published_cross_domain_protocols_take_their_sources_checkpoint(bench, published):

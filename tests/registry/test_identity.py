@@ -3,12 +3,13 @@
 import os
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from registry import METHODS, UserError
-from tests.layouts import lines
+from tests.layouts import lines, save
 from tests.tools import ROOT, python
 
 PLUGIN = """
@@ -60,7 +61,9 @@ def test_an_edit_to_anything_that_a_plugin_loads_changes_its_code(tmp_path):
     plugins = {
         "on_import": ('SIGN = json.loads((HERE / f"{1}.json").read_text())', "scores * SIGN"),
         "in_segment": ("", 'scores * int((HERE / "2.txt").read_text())'),
-        "natively": ("", 'scores * load_file(HERE / "3.safetensors")["sign"]'),
+        "natively": ("", 'scores * load_file(HERE / "parts" / f"{3}.bin")["sign"]'),
+        "by_opencv": ("import cv2", 'scores * int(cv2.imread(str(Path(__file__).with_suffix(".png"))).max())'),
+        "swapped": ('A, B = ((HERE / f"{n}.ini").read_text() for n in (1, -1))', "scores"),
         "by_package": ("import parts.layers", "scores"),
         "by_name": ('SIGN = __import__("fi" + "ve").SIGN', "scores * SIGN"),
         "only_writes": ("", 'scores * (HERE / "log.txt").write_text(str(id(self)))'),
@@ -76,11 +79,14 @@ def test_an_edit_to_anything_that_a_plugin_loads_changes_its_code(tmp_path):
             lines(tmp_path / name, [sign])
         for name in ("parts/__init__.py", "five.py"):
             lines(tmp_path / name, [f"SIGN = {sign}"])
-        save_file({"sign": torch.tensor(sign)}, tmp_path / "3.safetensors")
+        save_file({"sign": torch.tensor(sign)}, tmp_path / "parts/3.bin")
+        save(tmp_path / "by_opencv.png", np.full((1, 1), 2 + sign, np.uint8))
+        for name in (1, -1):
+            lines(tmp_path / f"{name}.ini", [name * sign])
         return codes(*files)
 
     first = written(1)
-    assert [before != after for before, after in zip(first, written(-1), strict=True)] == [True] * 5 + [False]
+    assert [before != after for before, after in zip(first, written(-1), strict=True)] == [True] * 7 + [False]
     assert written(1) == first
 
 
@@ -98,6 +104,7 @@ def test_a_file_that_a_setting_names_is_part_of_the_score(bench, tmp_path):
     [
         ("batched", "scores - scores.mean(dim=(0, 2, 3), keepdim=True)", "in a batch than alone"),
         ("remembering", "scores * (1 + self.calls / 10)", "after other episodes"),
+        ("slow_to_learn", "scores * (1 + (self.calls > 10))", "after other episodes"),
         ("unseeded", "scores + torch.randn_like(scores)", "episodes.generators"),
     ],
 )

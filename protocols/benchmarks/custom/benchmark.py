@@ -125,7 +125,7 @@ class CustomBenchmark(Benchmark):
             return like.classes, LabelMap.of(list(like.classes), like.colours)
         masks = sorted({mask for files in sections if not files.annotations for mask in self._sources.masks(files)})
         if masks:
-            classes, label_map = mask_meaning.decide(masks, described.classes or ())
+            classes, label_map = mask_meaning.decide(masks, described.classes or (), exact=described.exact_ids)
         else:
             declared = mask_meaning.class_names(mask_meaning.declared_meaning(described.classes or ()))
             classes, label_map = number_classes(declared or list(found)), None

@@ -44,6 +44,7 @@ class Description(Files):
     classes: tuple[str, ...] | dict[str, str | tuple[str, ...]] | None = None
     folds: PositiveInt | tuple[tuple[str, ...], ...] | None = None
     exif: Literal["apply", "ignore"] | None = None
+    exact_ids: bool = False
     scene: str | None = None
     test_share: float = Field(0.5, gt=0, le=1)
     split_seed: NonNegativeInt = 0

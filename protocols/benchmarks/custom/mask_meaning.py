@@ -8,7 +8,7 @@ from pathlib import Path
 from protocols.benchmark import number_classes
 from protocols.benchmarks.custom.mask_stats import MaskStats
 from protocols.data.label_map import LabelMap
-from protocols.data.masks import parse_value, spell_value
+from protocols.data.masks import CLEAR, parse_value, spell_value
 from protocols.runtime.console import log_once
 from registry import IGNORE, UserError
 
@@ -21,16 +21,20 @@ Declared = Sequence[str] | Mapping[str, str | Sequence[str]]
 """The `classes` of a YAML file."""
 
 
-def decide(masks: Sequence[Path], classes: Declared) -> tuple[dict[int, str], LabelMap]:
-    """Returns the name of each class id and the masks' label map, or stops and shows the YAML of each reading."""
+def decide(masks: Sequence[Path], classes: Declared, *, exact: bool = False) -> tuple[dict[int, str], LabelMap]:
+    """Returns the name of each class id and the masks' label map, or stops and shows the YAML of each reading.
+
+    If the ids are declared to be `exact`, thin bands of them are not taken for the traces of interpolation.
+    """
     declared = declared_meaning(classes)
     by_order = not isinstance(classes, Mapping)
-    ids = [*declared, IGNORE] if len(class_names(declared)) == 1 else declared
-    stats = MaskStats.of(masks, (), ids) if by_order else MaskStats.of(masks, declared)
-    if stats.interpolated:
+    ids = [*declared, IGNORE] if by_order and len(class_names(declared)) == 1 else declared
+    black = declared.get(0, BACKGROUND) != BACKGROUND
+    stats = MaskStats.of(masks, () if by_order else declared, ids, black)
+    if not exact and stats.interpolated(declared=not by_order):
         raise UserError(
             "The masks' edges are lined with the ids in between, as resizing with interpolation leaves them. Resize "
-            "them by nearest neighbour. If those lines are a class, name each value: classes: {1: outline, 2: …}."
+            "them by nearest neighbour. If every pixel does hold its class's id, add 'exact_ids: true'."
         )
     options = _listed(stats, declared) if by_order and declared else [declared] if declared else guesses(stats)
     first, *others = dict.fromkeys(_yaml(full) for option in options for full in completed(stats, option))
@@ -38,7 +42,7 @@ def decide(masks: Sequence[Path], classes: Declared) -> tuple[dict[int, str], La
         raise UserError(
             "\n  ".join(["The masks can be read in several ways. Put the right line in the file:", first, *others])
         )
-    if not declared and stats.shares["shaded"] and len(class_names(options[0])) > 1:
+    if not declared and stats.means["shaded"] and len(class_names(options[0])) > 1:
         raise UserError(
             "The masks have shades, as from JPEG or resizing, in which a small class can hide. Put this line in the "
             f"file, with any class that it lacks:\n  {first}"
@@ -69,8 +73,8 @@ def declared_meaning(classes: Declared) -> Meaning:
     return meaning
 
 
-def guesses(stats: MaskStats) -> list[Meaning]:
-    """Returns each plausible reading of masks about which nothing is declared."""
+def guesses(stats: MaskStats, *, one_class: bool = False) -> list[Meaning]:
+    """Returns each plausible reading of masks about which nothing is declared, or only that they hold `one_class`."""
     values = sorted(stats.values, key=lambda value: (value < 0, abs(value)))
     labels = {*values} - {0, IGNORE, VOC_VOID}
     are_ids = min(labels, default=-1) > 0 and max(labels) <= 20 + 4 * len(labels)
@@ -80,14 +84,19 @@ def guesses(stats: MaskStats) -> list[Meaning]:
         names = {value: "foreground" if binary else f"class {_title(value)}" for value in values if value != void}
         return names | {background: BACKGROUND} if background in values else names
 
-    if len(values) > 1 and stats.shares["white"] > 0.5 and not (are_ids and 0 in values):
+    if len(values) > 1 and stats.means["white"] > 0.5 and not (are_ids and 0 in values):
         return [reading(max(values)), reading()]
     if len(values) > 1 and not (are_ids or 0 in values):
         return [reading(stats.values.most_common(1)[0][0]), reading()]
-    if len(values) == 2 and 0 in values and stats.shares["black"] < 0.1:
+    if len(values) == 2 and 0 in values and stats.means["black"] < 0.1:
         return [reading(), reading(values[1])]
-    if stats.shares["faint"] > 0.2 and not labels:
-        return [reading(), reading() | {128: "class 128"}]
+    if stats.means["faint"] > 0.2 and not (labels or one_class):
+        raise UserError(
+            "The masks have shades, and marks that are too thin to show their true value. Name that value or colour, "
+            "as in classes: {crack: 255} in a YAML file, or --label 255."
+        )
+    if stats.means["black paint"] and len(values) > 1:
+        return [reading(), reading(CLEAR)]
     if void := next((value for value in (IGNORE, VOC_VOID) if labels and value in values), None):
         return [reading(void=void)] if are_ids else [reading(), reading() | {void: VOID}]
     return [reading()]
@@ -95,15 +104,17 @@ def guesses(stats: MaskStats) -> list[Meaning]:
 
 def completed(stats: MaskStats, meaning: Meaning) -> list[Meaning]:
     """Returns each plausible way to add what is left open: 0 is background, and 255 and no-data are ignored."""
-    meaning = dict.fromkeys(stats.values.keys() & {0} - meaning.keys(), BACKGROUND) | meaning
+    meaning = dict.fromkeys(stats.values.keys() & {0, CLEAR} - meaning.keys(), BACKGROUND) | meaning
     names, options = class_names(meaning), [meaning]
     grounded = any(meaning.get(value) == BACKGROUND for value in stats.values)
+    labelled = sum(stats.values[value] for value, name in meaning.items() if name in names)
+    no_outline = stats.means["255 alone"] > 0 or stats.values[IGNORE] > 10 * labelled
     for value in sorted({*stats.nodata, *stats.values.keys() & {IGNORE}} - meaning.keys()):
         roles = [VOID] if grounded or len(names) > 1 else [BACKGROUND]  # or every pixel would be the target
-        mostly = stats.shares["white"] > 0.5 if value in stats.values else stats.nodata[value] > stats.values.total()
+        mostly = stats.means["white"] > 0.5 if value in stats.values else stats.nodata[value] > stats.values.total()
         if roles == [VOID] and mostly and (value in stats.values or not grounded):
             roles.append(BACKGROUND)
-        elif roles == [VOID] and value in stats.values and not stats.shares["beside"]:
+        elif roles == [VOID] and value in stats.values and no_outline:
             roles += [f"class {value}", *names[: len(names) == 1]]
         options = [option | {value: role} for option in options for role in roles]
     return options
@@ -127,8 +138,8 @@ def _listed(stats: MaskStats, listed: Meaning) -> list[Meaning]:
     if max(listed) in stats.values or (0 in listed and listed.keys() & marks):
         return [listed]
     if len(names) == len(marks) == 1 or (len(names) == 1 and len(stats.values) == 2):  # black and white, or the like
-        options = [option for option in guesses(stats) if len(class_names(option)) == 1]
-        options = [{value: names[0] if name not in ROLES else name for value, name in each.items()} for each in options]
+        options = [option for option in guesses(stats, one_class=True) if len(class_names(option)) == 1]
+        options = [{value: names[0] if name not in ROLES else name for value, name in read.items()} for read in options]
         return [option for option in options if 0 not in listed or option.get(0) != names[0]] or [listed]
     from_zero = {value - 1: name for value, name in listed.items()}
     return [
