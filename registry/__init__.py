@@ -3,7 +3,7 @@
 Only `registry.network`, `registry.method` and `registry.frame` import torch.
 """
 
-from registry import command  # noqa: F401  first, as it makes Ctrl-C safe while the rest is imported
+from registry import command  # noqa: F401  imported first, as it makes Ctrl-C safe while the rest is imported
 from registry.catalogue import BENCHMARKS, METHODS
 from registry.errors import UserError
 

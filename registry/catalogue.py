@@ -1,4 +1,4 @@
-"""Methods and benchmarks by name.
+"""The registries of methods and benchmarks by name.
 
 Entries are found by reading source files, so listing them does not import torch, and a new file needs no
 edit elsewhere. A module is imported when its entry is first asked for.
@@ -25,13 +25,13 @@ Class = TypeVar("Class", bound=type)
 
 @dataclass(frozen=True)
 class Entry:
-    """A name and where it is defined.
+    """A registered name, and where its class is defined.
 
     Attributes:
         name: What users type.
         summary: The first line of the class's docstring.
         module: The module that registers it.
-        file: Its source, where that is known without importing it.
+        file: The module's source file, where that is known without importing it.
     """
 
     name: str
@@ -41,34 +41,34 @@ class Entry:
 
 
 class Registry:
-    """Classes of one kind: ours, those that installed packages announce, and those in files that the user names."""
+    """Methods or benchmarks by name: built-in ones, installed packages' entry points, and those in users' files."""
 
     def __init__(self, kind: str, package: str) -> None:
         self.kind = kind
         self.package = package
-        self._folders: set[Path] = set()
+        self._plugin_folders: set[Path] = set()
         self._classes: dict[str, type] = {}
 
     @cached_property
     def entries(self) -> dict[str, Entry]:
         """Every entry by name."""
-        found: dict[str, Entry] = {}
+        entries: dict[str, Entry] = {}
         for file in sorted(ROOT.joinpath(*self.package.split(".")).rglob("[!.]*.py")):
             module = ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
-            for entry in self._declared(file, module):
-                self._add(found, entry)
-        for point in importlib.metadata.entry_points(group=f"fssbench.{self.kind}s"):
-            self._add(found, Entry(point.name, f"Plug-in from {point.module}.", point.module))
-        return found
+            for entry in self._scan_file(file, module):
+                self._add(entries, entry)
+        for entry_point in importlib.metadata.entry_points(group=f"fssbench.{self.kind}s"):
+            self._add(entries, Entry(entry_point.name, f"Plug-in from {entry_point.module}.", entry_point.module))
+        return entries
 
     def register(self, name: str) -> Callable[[Class], Class]:
-        """A class decorator. Write the name as a literal, so that it can be listed without an import."""
+        """Returns a class decorator. Write the name as a literal, so that it can be listed without an import."""
 
         def decorate(cls: Class) -> Class:
             self._add(self.entries, Entry(name, _first_line(cls.__doc__), cls.__module__))
             if name in self._classes:
                 raise UserError(f"The {self.kind} '{name}' is registered twice in {cls.__module__}. Rename one.")
-            if self.kind == "method":  # its files are read now, so that a later edit is not taken for what runs
+            if self.kind == "method":  # read its files now, so that a later edit is not mistaken for the running code
                 our_sources()
                 if not is_built_in(cls):
                     own_sources(cls)
@@ -82,7 +82,7 @@ class Registry:
         if not file.is_file():
             raise UserError(f"There is no {self.kind} file {file}. Check the path.")
         file = file.resolve()
-        entries = list(self._declared(file, f"fssbench_plugin_{file.stem.replace('.', '_')}"))
+        entries = list(self._scan_file(file, f"fssbench_plugin_{file.stem.replace('.', '_')}"))
         if not entries:
             raise UserError(
                 f'{file} registers no {self.kind}. Put @{self.kind.upper()}S.register("name") on its class.'
@@ -93,29 +93,28 @@ class Registry:
         return [entry.name for entry in entries]
 
     def entry(self, name: str) -> Entry:
-        """The entry of that name, without importing it."""
+        """Returns the entry with this name, without importing its module."""
         if name not in self.entries:
             raise unknown(self.kind, name, self.entries)
         return self.entries[name]
 
     def get(self, name: str) -> Any:
-        """The class of that name, imported on first use."""
+        """Returns the class with this name, importing its module on first use."""
         entry = self.entry(name)
-        classes = self._classes
-        if name not in classes:
+        if name not in self._classes:
             try:
-                with self._noting_files(entry.module):
+                with self._record_opened_files(entry.module):
                     self._import(entry)
             except ImportError as error:
                 raise UserError(
                     f"The {self.kind} '{name}' cannot be imported: {error}. Install what it needs."
                 ) from None
-        if name not in classes:
+        if name not in self._classes:
             raise UserError(f"{entry.module} does not register '{name}'. Use the same name in both places.")
-        return classes[name]
+        return self._classes[name]
 
     @contextmanager
-    def _noting_files(self, module: str) -> Iterator[None]:
+    def _record_opened_files(self, module: str) -> Iterator[None]:
         if module in sys.modules or module.startswith(f"{self.package}."):
             yield
             return
@@ -132,10 +131,10 @@ class Registry:
         assert spec.loader is not None
         folder = entry.file.parent
         for neighbour in folder.glob("*.py"):
-            taken = Path(getattr(sys.modules.get(neighbour.stem), "__file__", None) or "")
-            if taken.parent in self._folders - {folder}:
-                raise UserError(f"Python would use {taken} in place of {neighbour}. Run one method at a time.")
-        self._folders.add(folder)
+            imported = Path(getattr(sys.modules.get(neighbour.stem), "__file__", None) or "")
+            if imported.parent in self._plugin_folders - {folder}:
+                raise UserError(f"Python would use {imported} in place of {neighbour}. Run one method at a time.")
+        self._plugin_folders.add(folder)
         sys.modules[entry.module] = module = importlib.util.module_from_spec(spec)
         sys.path.insert(0, str(folder))  # as for a script, its neighbours come first
         try:
@@ -147,10 +146,10 @@ class Registry:
     def _add(self, entries: dict[str, Entry], entry: Entry) -> None:
         first = entries.setdefault(entry.name, entry)
         if first.module != entry.module or (entry.file is not None and first.file != entry.file):
-            places = " and in ".join(str(each.file or each.module) for each in (first, entry))
-            raise UserError(f"The {self.kind} '{entry.name}' is registered in {places}. Rename one.")
+            locations = f"{first.file or first.module} and in {entry.file or entry.module}"
+            raise UserError(f"The {self.kind} '{entry.name}' is registered in {locations}. Rename one.")
 
-    def _declared(self, file: Path, module: str) -> Iterator[Entry]:
+    def _scan_file(self, file: Path, module: str) -> Iterator[Entry]:
         source = file.read_bytes()
         if b".register(" not in source:
             return

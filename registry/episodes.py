@@ -7,7 +7,7 @@ from registry.storage import Stored, digest, slug
 
 
 class Episode(NamedTuple):
-    """One task.
+    """One few-shot task: a class, a query and its supports.
 
     Attributes:
         class_id: The class to segment, by the data set's id.
@@ -23,14 +23,12 @@ class Episode(NamedTuple):
 
 
 class EpisodeList(Stored):
-    """The test episodes of one fold and seed.
+    """The test episodes of one protocol, fold and seed.
 
     Attributes:
-        protocol: The protocol's name.
-        fold: The fold.
-        seed: The draw.
+        seed: The seed that they were drawn with.
         data_hash: The digest of the split that they come from.
-        episodes: In the order drawn.
+        episodes: The episodes in the order drawn.
     """
 
     protocol: str
@@ -41,7 +39,7 @@ class EpisodeList(Stored):
 
     @cached_property
     def hash(self) -> str:
-        """Identifies the episodes together with the images and labels behind them."""
+        """The digest of the episodes together with the images and labels behind them."""
         return digest([self.data_hash, self.episodes])
 
     @property

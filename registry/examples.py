@@ -15,13 +15,12 @@ EXTREMES = 3
 
 
 class Example(Record):
-    """One episode. Each picture is a small image file in base64, and masks hold 1 for the target.
+    """The pictures of one episode. Each is a small image file in base64, and masks hold 1 for the target.
 
     Attributes:
         support: The first support.
         support_mask: Its label, as the method got it.
-        query: The query.
-        truth: Its label.
+        truth: The query's label.
         found: The prediction.
         activations: The maps that the method returns under that name, each scaled to its own range.
     """
@@ -35,36 +34,36 @@ class Example(Record):
 
 
 class Examples(Stored):
-    """Some episodes by their place in the result's list."""
+    """The pictures of some episodes, by their index in the result's list."""
 
     episodes: dict[int, Example]
 
 
 def examples_path(out: Path, identity: str) -> Path:
-    """Where the examples of a result lie."""
+    """Returns the file that holds the examples of the result with this identity."""
     return out / "examples" / f"{identity}.json"
 
 
 def shared_places(counts: tuple[Counts, ...]) -> list[int]:
-    """The first episode of each of the first classes to come up. Every method has the same, and none is picked."""
+    """Returns the index of the first episode of each of the first classes drawn, which is the same for all methods."""
     firsts: dict[int, int] = {}
-    for place, row in enumerate(counts):
-        firsts.setdefault(row.class_id, place)
+    for index, row in enumerate(counts):
+        firsts.setdefault(row.class_id, index)
     return list(firsts.values())[:SHARED]
 
 
 def extreme_places(counts: tuple[Counts, ...]) -> tuple[list[int], list[int]]:
-    """The best episodes by IoU, then the worst. Among equals, those with more target pixels come first."""
+    """Returns the indices of the best episodes by IoU, and of the worst. Ties go to the larger target."""
     areas = [row.true_positive + row.false_negative for row in counts]
     best, worst = (
-        sorted(range(len(counts)), key=lambda place: (sign * counts[place].iou, -areas[place]))[:EXTREMES]
+        sorted(range(len(counts)), key=lambda index: (sign * counts[index].iou, -areas[index]))[:EXTREMES]
         for sign in (-1, 1)
     )
     return best, worst
 
 
 def pack(pixels: np.ndarray) -> str:
-    """A uint8 array as text: lossy if it has colours, and exact if it has one channel."""
+    """Returns a uint8 array as base64 text: a JPEG if it has colours, and a lossless PNG if it has one channel."""
     from PIL import Image
 
     file = io.BytesIO()
@@ -73,7 +72,7 @@ def pack(pixels: np.ndarray) -> str:
 
 
 def unpack(text: str) -> np.ndarray:
-    """The inverse of `pack`."""
+    """Returns the array that `pack` encoded."""
     from PIL import Image
 
     return np.asarray(Image.open(io.BytesIO(base64.b64decode(text))))

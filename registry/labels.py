@@ -7,17 +7,17 @@ BLUE, GREEN, RED = (40, 110, 255), (30, 220, 60), (255, 40, 40)
 
 
 def resize_labels(labels: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Nearest-neighbour resizing of `(H, W)` integer labels."""
+    """Returns `(H, W)` integer labels resized by nearest neighbour."""
     import cv2
 
     return cv2.resize(labels, (width, height), interpolation=cv2.INTER_NEAREST)
 
 
 def overlay(pixels: np.ndarray, mask: np.ndarray, colour: tuple[int, int, int]) -> np.ndarray:
-    """`(H, W, 3)` uint8 pixels, with label 1 of an `(H, W)` mask tinted and outlined."""
+    """Returns `(H, W, 3)` uint8 pixels with label 1 of an `(H, W)` mask tinted and outlined."""
     target = mask == 1
-    around = np.pad(target, 1, mode="edge")
-    inner = around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:]
+    padded = np.pad(target, 1, mode="edge")
+    interior = padded[:-2, 1:-1] & padded[2:, 1:-1] & padded[1:-1, :-2] & padded[1:-1, 2:]
     shown = np.where(target[..., None], pixels // 2 + np.array(colour, np.uint8) // 2, pixels)
-    shown[target & ~inner] = colour
+    shown[target & ~interior] = colour
     return shown

@@ -7,7 +7,7 @@ from registry.storage import Stored
 
 
 class Cost(Record):
-    """Parameters, those of them that train, and the multiply-accumulates of one uncached episode."""
+    """The number of parameters, of learnable ones, and of multiply-accumulates in one uncached episode."""
 
     parameters: int = 0
     learnable: int = 0
@@ -15,7 +15,7 @@ class Cost(Record):
 
     @property
     def flops(self) -> int:
-        """Two for each multiply-accumulate."""
+        """The floating-point operations: two for each multiply-accumulate."""
         return 2 * self.macs
 
 
@@ -28,24 +28,23 @@ class Profile(Stored):
         title: The name in tables.
         code: The digest of the method's code.
         settings: Every setting of the method.
-        changes: Those that the user changed.
+        changes: The settings that the user changed.
         benchmark: The benchmark whose recipe it follows.
-        shots: K.
         unlabelled: Unlabelled images in an episode.
         size: The input's side.
-        components: By the method's attributes. What none of them computes is under `other`. Work that a CPU
+        components: The cost of each attribute of the method, with the remainder under `other`. Work that a CPU
             skips outside a support's target is counted too, so the figures are the same on any device.
         latency_ms: The median time of one uncached episode, from pixels in memory to a mask in memory.
-        latency_p95_ms: Its 95th percentile.
+        latency_p95_ms: The 95th percentile of that time.
         inspect_ms: The median of the part that `inspect_unlabelled` takes, which for AgMTR is SLIC.
         repeats: How many episodes were timed.
         cached_fps: Episodes a second in batches, once all their images are encoded.
-        batch_size: Of those batches.
+        batch_size: The size of the batches behind `cached_fps`.
         peak_bytes: The most that tensors take at once in an uncached episode, weights included.
         precision: `fp32` or `bf16`.
         device: The processor's or the GPU's name.
-        versions: Of Python, fssbench and its libraries.
-        created: When, in UTC.
+        versions: The versions of Python, fssbench and its libraries.
+        created: When it was measured, in UTC.
     """
 
     identity: str
@@ -74,7 +73,7 @@ class Profile(Stored):
     @property
     def total(self) -> Cost:
         """The sum of the components."""
-        return Cost(**{key: sum(getattr(each, key) for each in self.components.values()) for key in Cost.model_fields})
+        return Cost(**{key: sum(getattr(cost, key) for cost in self.components.values()) for key in Cost.model_fields})
 
     @property
     def fps(self) -> float:

@@ -19,7 +19,7 @@ class Record(BaseModel):
 
         Args:
             values: Field values. In text, `none` clears an optional field and commas separate a tuple's items.
-            spell: How the user writes a field's name, for messages.
+            spell: Returns a field's name as the user writes it, for messages.
         """
         for key in values:
             if key not in cls.model_fields:
@@ -28,13 +28,12 @@ class Record(BaseModel):
             return cls.model_validate({key: cls._from_text(key, value) for key, value in values.items()})
         except ValidationError as error:
             first = error.errors()[0]
-            subject = f"{spell(str(first['loc'][0]))}={first['input']}" if first["loc"] else "the settings"
+            path = [str(part) for part in first["loc"]]
+            subject = f"{spell(path[0])}={first['input']}" if path else "the settings"
             if first["type"] == "extra_forbidden":
-                raise UserError(
-                    f"Unknown setting '{first['loc'][-1]}' in {first['loc'][0]}. Check its spelling."
-                ) from None
+                raise UserError(f"Unknown setting '{path[-1]}' in {path[0]}. Check its spelling.") from None
             if first["type"] == "missing":
-                raise UserError(f"{spell(str(first['loc'][-1]))} is missing. Give it.") from None
+                raise UserError(f"{spell(path[-1])} is missing. Give it.") from None
             raise UserError(f"Cannot use {subject}: {first['msg'].removeprefix('Value error, ')}.") from None
 
     @classmethod
@@ -50,14 +49,14 @@ class Record(BaseModel):
         return value
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields as JSON values."""
+        """Returns the fields as JSON values."""
         return self.model_dump(mode="json")
 
     def non_defaults(self) -> dict[str, Any]:
-        """The fields that are not at their default, for identities that must outlive the addition of a field."""
+        """Returns the fields that are not at their default, so that adding a field changes no identity."""
         return self.model_dump(mode="json", exclude_defaults=True)
 
     def changes_from(self, other: Self) -> dict[str, Any]:
-        """The fields that differ from `other`'s, as JSON values."""
+        """Returns the fields that differ from `other`'s, as JSON values."""
         before = other.to_dict()
         return {key: value for key, value in self.to_dict().items() if value != before[key]}

@@ -11,7 +11,7 @@ from registry.storage import Stored
 
 
 class ModelFacts(Record):
-    """What was scored.
+    """The model that was scored: its method, settings and weights.
 
     Attributes:
         method: The registered name.
@@ -25,14 +25,14 @@ class ModelFacts(Record):
         checkpoint: The `--checkpoint` that was given, or an outside model's `--masks`.
         trained_code: The digest of the code that trained the weights, where it differs from `code`.
         train_data_hash: The digest of the training split.
-        train_images: How many images it has.
+        train_images: The number of images in the training split.
         trained_for: The protocol that a supplied checkpoint was trained for, where that is not the one scored.
         trained_on: The device and the precision that finished the training.
         train_seed: Seeds the initial weights and the training.
         encoder_weights: What the encoder started from: `pretrained`, `random`, or the digest of the user's file.
         weights_hash: The digest of the tensors that were scored.
         unlabelled: The most unlabelled images in an episode.
-        unlabelled_source: Where they come from.
+        unlabelled_source: Where unlabelled images come from: the episode's `class` or the whole `split`.
     """
 
     method: str
@@ -57,25 +57,21 @@ class ModelFacts(Record):
 
 
 class ProtocolFacts(Record):
-    """What it was scored on.
+    """The protocol, fold and episodes that a model was scored on.
 
     Attributes:
-        name: The protocol's name.
-        benchmark: The benchmark's name.
         title: The benchmark's name in captions.
         definition: For a user's benchmark, the digest of its classes, folds and rules.
-        shots: K.
-        supports: Their labels: `dense`, `bbox` or `scribble`.
-        fold: This fold.
+        supports: The supports' labels: `dense`, `bbox` or `scribble`.
         folds: How many folds the benchmark has.
         classes: The names of the tested classes, by id.
-        rules: Every protocol field.
+        rules: The protocol's rules that affect the score.
         changes: The protocol fields that differ from the benchmark's.
         validation: Whether the classes are held-out base classes, on training images.
         data: `official` if the split has the benchmark's known counts, `generated` for the demo, else `other`.
         data_hash: The digest of the split's images and labels.
         images: How many images the split has.
-        seed: The draw of episodes.
+        seed: The seed that the episodes were drawn with.
         episodes_hash: The digest of the episode list.
     """
 
@@ -102,11 +98,10 @@ class Provenance(Record):
     """How the score was computed.
 
     Attributes:
-        created: When, in UTC.
-        versions: Of Python, fssbench and the libraries that can move a score.
+        created: When it was computed, in UTC.
+        versions: The versions of Python, fssbench and the libraries that can change a score.
         device: The processor's or the GPU's name.
-        precision: Of the evaluation.
-        batch_size: Episodes in a batch.
+        precision: The numeric precision of the evaluation.
         eval_seconds: From the first image read to the last count. Seeds that ran together share it by episode count.
         short_of_unlabelled: Episodes that had fewer unlabelled images than the method wanted.
     """
@@ -124,16 +119,13 @@ class Result(Stored):
     """A score and its evidence.
 
     Attributes:
-        identity: The digest of everything that can move the score. The same identity is not computed twice.
-        model: What was scored.
-        protocol: What it was scored on.
-        provenance: How.
-        scores: Derived from `counts`.
+        identity: The digest of everything that can change the score. The same identity is not computed twice.
+        scores: The metrics, which are derived from `counts`.
         similarity: The mean cosine between the method's `target_vector` and the queries' true prototypes.
         counts: One row for each episode, in the list's order.
     """
 
-    FORMAT: ClassVar[int] = 2  # 1 lacks the fields that have a default here
+    FORMAT: ClassVar[int] = 2  # format 1 lacks the fields that have a default here
 
     identity: str
     model: ModelFacts

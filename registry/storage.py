@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import platformdirs
-from pydantic import ValidationError
 
 from registry.errors import UserError
 from registry.records import Record
@@ -40,7 +39,7 @@ def discard_partial(folder: Path) -> None:
 
 @contextmanager
 def bulk_loading() -> Iterator[None]:
-    """Pauses the garbage collector, which would walk all that is loaded so far again and again."""
+    """Pauses the garbage collector, which would otherwise rescan the loaded objects many times."""
     collecting = gc.isenabled()
     gc.disable()
     try:
@@ -57,12 +56,12 @@ def write_text(path: Path, text: str) -> None:
 
 
 class Stored(Record):
-    """A record that users keep as JSON. Raise `FORMAT`, and migrate in `from_json`, when its meaning changes."""
+    """A record that users keep as JSON. When its meaning changes, increase `FORMAT` and migrate in `from_json`."""
 
     FORMAT: ClassVar[int] = 1
 
     def to_json(self) -> str:
-        """The record with its format version."""
+        """Returns the record as a line of JSON, with its format version."""
         return json.dumps({"format": self.FORMAT, **self.to_dict()}, separators=(",", ":")) + "\n"
 
     @classmethod
@@ -73,7 +72,7 @@ class Stored(Record):
             if (version := fields.pop("format")) > cls.FORMAT:
                 raise UserError(f"{origin} has format {version}, from a newer fssbench. Upgrade fssbench to read it.")
             return cls.model_validate(fields)
-        except (ValueError, ValidationError, KeyError, TypeError, AttributeError):
+        except (ValueError, KeyError, TypeError, AttributeError):
             raise UserError(f"{origin} is damaged, or is not fssbench's. Restore it, or move it away.") from None
 
     def save(self, path: Path) -> None:
@@ -87,24 +86,24 @@ class Stored(Record):
 
 
 def digest(value: Any) -> str:
-    """16 hex digits that identify bytes or a JSON value."""
+    """Returns 16 hex digits that identify bytes or a JSON value."""
     data = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
     return hashlib.sha256(data).hexdigest()[:16]
 
 
 def slug(name: str) -> str:
-    """A user's text as one safe part of a file name. Different names may share one, so add a digest."""
+    """Returns a user's text as a safe part of a file name. Different names may share a slug, so add a digest."""
     return re.sub(r"[^\w-]+", "_", name, flags=re.ASCII)[:80] or "_"
 
 
 def stamp(path: Path) -> list[int]:
-    """Numbers that change whenever the file does."""
+    """Returns the file's size, modification time and change time, which differ after any edit."""
     stat = path.stat()
     return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
 
 
 def cache_folder() -> Path:
-    """Where fssbench keeps what it can make again: `$FSSBENCH_CACHE`, else the user's cache folder."""
+    """Returns the folder for files that can be made again: `$FSSBENCH_CACHE`, else the user's cache folder."""
     return Path(os.environ.get("FSSBENCH_CACHE") or platformdirs.user_cache_path("fssbench"))
 
 
@@ -115,21 +114,21 @@ class DiskCache:
         self.path = cache_folder() / kind / f"{digest(key)}.json"
 
     def get(self) -> Any:
-        """The value, or None."""
+        """Returns the stored value, or None if it is missing or unreadable."""
         with suppress(OSError, ValueError):
             return json.loads(self.path.read_bytes())
         return None
 
     def put(self, value: Any) -> None:
-        """Keeps the value for later runs."""
+        """Stores the value for later runs."""
         with suppress(OSError):
             write_text(self.path, json.dumps(value))
 
 
 def file_digest(path: Path) -> str:
-    """The first 16 hex digits of a large file's SHA-256, computed once for each state of the file."""
-    memo = DiskCache("digests", [str(path.resolve()), stamp(path)])
-    if (known := memo.get()) is None:
+    """Returns the first 16 hex digits of a large file's SHA-256, which is cached until the file changes."""
+    cache = DiskCache("digests", [str(path.resolve()), stamp(path)])
+    if (checksum := cache.get()) is None:
         with path.open("rb") as file:
-            memo.put(known := hashlib.file_digest(file, "sha256").hexdigest()[:16])
-    return known
+            cache.put(checksum := hashlib.file_digest(file, "sha256").hexdigest()[:16])
+    return checksum

@@ -12,7 +12,7 @@ COST_COLUMNS = ("parameters", "macs", "fps")
 
 
 class Layout(Record):
-    """How a study is shown.
+    """How a study's table and curve are laid out.
 
     Attributes:
         title: What it is about, for the caption.
@@ -32,7 +32,7 @@ class Layout(Record):
 
     @property
     def quoted_table(self) -> str:
-        """`quotes` as `<paper>:<number>`, or nothing."""
+        """The quoted table as `<paper>:<number>`, or an empty string."""
         return f"agmtr:{self.quotes}" if isinstance(self.quotes, int) else self.quotes or ""
 
 
@@ -50,7 +50,7 @@ class StudyRun(Stored):
     name: str
     key: str
     created: str
-    repeated: str
+    repeated: str  # when it was last run
     layout: Layout
     rows: tuple[StudyRow, ...]
 
