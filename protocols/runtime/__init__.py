@@ -1,1 +1,1 @@
-"""The device, several processes, threads, locks and the console. Nothing here knows about data or methods."""
+"""Devices, distributed runs, threads, locks and the console. Nothing here knows about data or methods."""

@@ -10,7 +10,7 @@ from protocols.runtime import distributed
 
 
 def log(message: str) -> None:
-    """Prints a line without breaking a progress bar. In a team, only the leader speaks."""
+    """Prints a line without breaking a progress bar. In a distributed run, only the main process prints."""
     if distributed.IS_MAIN:
         tqdm.write(message, file=sys.stderr)
 
@@ -22,7 +22,7 @@ def log_once(message: str) -> None:
 
 
 def progress(label: str, total: int, unit: str, *, done: int = 0) -> Any:
-    """A bar with the time left. In a log file it is redrawn only twice a minute. Without a label it is hidden."""
+    """Returns a progress bar, which is hidden if it has no label. In a log file it is redrawn only twice a minute."""
     interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm(
         desc=label,
@@ -38,7 +38,7 @@ def progress(label: str, total: int, unit: str, *, done: int = 0) -> Any:
 
 
 def duration(seconds: float) -> str:
-    """A rough length of time, in the unit that suits it."""
+    """Returns a rough duration as text, in seconds, minutes, hours or days."""
     for limit, unit, name in ((100, 1, "seconds"), (6000, 60, "minutes"), (172_800, 3600, "hours")):
         if seconds < limit:
             return f"{max(2, round(seconds / unit))} {name}"

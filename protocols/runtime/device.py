@@ -1,4 +1,4 @@
-"""The device, and the precisions that it has."""
+"""Chooses the device, the batch size and the numeric precision."""
 
 import ctypes
 import platform
@@ -19,14 +19,13 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass(frozen=True)
 class Hardware:
-    """What a run may use. None of it is part of a result's identity.
+    """The device, threads and memory that a run may use. None of it is part of a result's identity.
 
     Attributes:
-        device: Where networks run.
         batch_size: Episodes in an evaluation batch, if the user chose that.
-        workers: Loading threads.
+        workers: The number of data-loading threads.
         cache_bytes: The feature cache's budget.
-        disk_bytes: The budget for the training features that overflow it.
+        disk_bytes: The disk budget for training features that overflow the cache.
     """
 
     device: torch.device
@@ -37,33 +36,27 @@ class Hardware:
 
     @classmethod
     def of(cls, options: Options) -> "Hardware":
-        """Resolves the user's options on this machine."""
+        """Returns the hardware that the options ask for, after checking that the device works."""
         name = options.device if options.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
         try:
             device = torch.device(name)
             if device.type == "cuda":
-                torch.cuda.set_device(
-                    device := torch.device("cuda", distributed.LOCAL_RANK if name == "cuda" else device.index)
-                )
+                device = torch.device("cuda", distributed.LOCAL_RANK if name == "cuda" else device.index)
+                torch.cuda.set_device(device)
             torch.zeros(1, device=device).item()
         except (RuntimeError, AssertionError, AttributeError, ImportError) as error:
             raise UserError(
                 f"Cannot use --device {name} ({cause_of(error)}). Use --device cpu, or a GPU that is there."
             ) from None
         _reuse_freed_memory()
-        # A GPU encodes an image sooner than a disk returns its features.
-        disk = 64 * (device.type == "cpu") if options.disk_cache_gb is None else options.disk_cache_gb
-        return cls(
-            device,
-            options.batch_size,
-            options.workers,
-            options.cache_mb * 2**20,
-            disk * 2**30 // distributed.WORLD_SIZE,
-        )
+        default_gb = 64 if device.type == "cpu" else 0  # a GPU encodes an image faster than a disk returns its features
+        disk_gb = default_gb if options.disk_cache_gb is None else options.disk_cache_gb
+        disk_bytes = disk_gb * 2**30 // distributed.WORLD_SIZE
+        return cls(device, options.batch_size, options.workers, options.cache_mb * 2**20, disk_bytes)
 
     @property
     def name(self) -> str:
-        """The GPU's or the processor's model."""
+        """The model of the GPU or the processor, with the number of CPU threads and of processes."""
         processes = f", {distributed.WORLD_SIZE} processes" if distributed.WORLD_SIZE > 1 else ""
         if self.device.type == "cuda":
             return torch.cuda.get_device_name(self.device) + processes
@@ -72,18 +65,18 @@ class Hardware:
         return f"{_cpu_info().get('model name') or platform.machine()}, {torch.get_num_threads()} threads{processes}"
 
     def batch_for(self, side: int) -> int:
-        """Episodes in a batch of inputs of that side. By default, larger ones come fewer, to bound memory."""
+        """Returns the batch size for inputs of this side. By default it falls as they grow, to bound memory."""
         usual = 8 if self.device.type == "cpu" else 32
         return self.batch_size or max(1, min(usual, usual * 256**2 // side**2))
 
     def synchronise(self) -> None:
-        """Waits until the device has done all that it was given."""
+        """Waits until the device has finished all queued work."""
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
 
     @contextmanager
     def oom_hint(self) -> Iterator[None]:
-        """Turns a lack of device memory into an error with its remedy."""
+        """Turns running out of device memory into a `UserError` that gives the remedy."""
         try:
             yield
         except torch.OutOfMemoryError:
@@ -93,7 +86,7 @@ class Hardware:
             ) from None
 
     def training_precision(self, wanted: str) -> str:
-        """Resolves `auto`. Emulated bf16 is slower than float32, so only bf16 instructions count."""
+        """Returns the precision, resolving `auto` to bf16 only where it is native: emulated, it is slower than fp32."""
         if wanted != "auto":
             return wanted
         if self.device.type == "cuda":
@@ -103,7 +96,7 @@ class Hardware:
 
     @contextmanager
     def autocast(self, precision: str) -> Iterator[None]:
-        """Autocast for `bf16` and `fp16`. What stays in float32 is true float32, never TF32."""
+        """Runs the block under autocast for `bf16` and `fp16`. What stays in float32 is true float32, never TF32."""
         backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined,unused-ignore]
         before = [backend.fp32_precision for backend in backends]
         try:

@@ -1,6 +1,6 @@
-"""The processes that `torchrun` starts for one command. Without it, the team is this process alone.
+"""Communication between the processes that `torchrun` starts. Without `torchrun`, the world size is 1.
 
-All of them run the same code. The leader alone takes locks, decides what is left to do, and writes.
+All ranks run the same code. Only the main process (rank 0) takes locks, decides what is left to do, and writes.
 """
 
 import atexit
@@ -27,22 +27,22 @@ IS_MAIN = RANK == 0
 
 
 def shard(items: Sequence[Value]) -> Sequence[Value]:
-    """This process's run of the items. The runs differ in length by at most one, and none is padded."""
+    """Returns this rank's contiguous slice of the items. Slices differ in length by at most one; none is padded."""
     return items[RANK * len(items) // WORLD_SIZE : (RANK + 1) * len(items) // WORLD_SIZE]
 
 
 def gather(value: Value) -> list[Value]:
-    """Every process's value, in rank order."""
+    """Returns every process's value, in rank order."""
     if WORLD_SIZE == 1:
         return [value]
     values: list[Any] = [None] * WORLD_SIZE
-    with _connected() as distributed:
+    with _communicating() as distributed:
         distributed.all_gather_object(values, value, group=_group())
     return values
 
 
 def run_on_main(work: Callable[[], Value]) -> Value:
-    """The leader does the work. The others wait for it, and get its outcome."""
+    """Calls `work` on the main process, and returns its result on every rank. The others wait for it."""
     return gather(work() if IS_MAIN else None)[0]  # type: ignore[return-value]
 
 
@@ -52,14 +52,14 @@ def all_reduce(tensors: Sequence["Tensor"]) -> None:
 
     if WORLD_SIZE > 1 and tensors:
         flat = torch.cat([tensor.flatten() for tensor in tensors])
-        with _connected() as distributed:
+        with _communicating() as distributed:
             distributed.all_reduce(flat, group=_group())
         for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(total.view(tensor.shape))
 
 
 @contextmanager
-def _connected() -> Iterator[Any]:
+def _communicating() -> Iterator[Any]:
     from torch import distributed
 
     try:
@@ -73,17 +73,17 @@ def _connected() -> Iterator[Any]:
 
 @cache
 def _group() -> Any:
-    """A group that nothing else holds, so that its threads end before Python does; one that is left aborts the process.
+    """Returns a group that only this cache holds, so that it ends before Python does. A leftover aborts the process.
 
-    The default group cannot serve: torch keeps it in the default arguments of modules that are imported later.
+    The default group would outlive it: torch keeps it in the default arguments of modules that are imported later.
     """
     import torch
     from torch import distributed
 
     on_gpu = torch.cuda.is_available() and distributed.is_nccl_available()
-    # The others wait for as long as the leader waits for a lock or indexes a data set. A death ends the wait at once.
-    patience = timedelta(days=30)
-    distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=patience)
+    # Ranks wait while the main process waits for a lock or indexes a data set. If it dies, the wait ends at once.
+    timeout = timedelta(days=30)
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=timeout)
     atexit.register(_group.cache_clear)
     atexit.register(distributed.destroy_process_group)
-    return distributed.new_group(timeout=patience)
+    return distributed.new_group(timeout=timeout)

@@ -16,10 +16,10 @@ class Busy(Exception):
 
 @contextmanager
 def exclusive(path: Path, work: object, *, wait: bool = True) -> Iterator[None]:
-    """Holds the lock file for the team. The system frees the lock of a process that dies.
+    """Holds a lock file, which the main process takes for all ranks. The system frees it if that process dies.
 
     Raises:
-        Busy: If the lock is taken, and it is not to `wait`.
+        Busy: If another command holds the lock and `wait` is false.
     """
     lock = FileLock(path)
 

@@ -27,7 +27,7 @@ class InlineExecutor(Executor):
 
 @contextmanager
 def thread_pool(workers: int) -> Iterator[Executor]:
-    """Yields a pool that drops its waiting work when it is left. Decoding, OpenCV and SLIC all release the GIL."""
+    """Yields a pool that cancels its pending work on exit. Decoding, OpenCV and SLIC all release the GIL."""
     pool = ThreadPoolExecutor(workers) if workers else InlineExecutor()
     try:
         yield pool
@@ -42,7 +42,7 @@ def prefetch(
     load: Callable[[Key], Value],
     ahead: int = 2,
 ) -> Iterator[tuple[Item, dict[Key, Value]]]:
-    """Yields each item with the loaded value of each of its keys, while the pool loads so many items `ahead`."""
+    """Yields each item with the loaded value of each of its keys, while the pool loads the next `ahead` items."""
     started = ((item, {key: pool.submit(load, key) for key in dict.fromkeys(keys_of(item))}) for item in items)
     waiting = deque(islice(started, ahead))
     while waiting:

@@ -8,14 +8,14 @@ Item = TypeVar("Item")
 
 
 def shuffled(items: Sequence[Item], seed: str) -> Iterator[Item]:
-    """The items in a seeded random order, at a constant cost for each one taken (Fisher–Yates, lazily)."""
+    """Yields the items in a seeded random order, at a constant cost for each (a lazy Fisher–Yates shuffle)."""
     random, moved = Random(seed), dict[int, int]()
-    for place in range(len(items)):
-        pick = place + int(random.random() * (len(items) - place))
+    for index in range(len(items)):
+        pick = index + int(random.random() * (len(items) - index))
         yield items[moved.get(pick, pick)]
-        moved[pick] = moved.get(place, place)
+        moved[pick] = moved.get(index, index)
 
 
 def draw_seed(*parts: object) -> int:
-    """A 48-bit seed that depends on the parts alone."""
+    """Returns a 48-bit seed that depends only on the parts."""
     return int(Random("/".join(map(str, parts)).encode(errors="surrogatepass")).random() * 2**48)
