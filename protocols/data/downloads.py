@@ -19,7 +19,7 @@ ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz")
 
 
 def download(checksums: Mapping[str, str], folder: Path, mirror: str | None) -> Path:
-    """Fetches into the folder what it lacks of a data set's files, from their publishers or from a `mirror` of them."""
+    """Downloads the files that `folder` lacks, from their publishers or from a `mirror`, and returns the folder."""
     import pooch
 
     for url, checksum in checksums.items():
@@ -42,65 +42,65 @@ def release_tasks(
     """Returns the tasks that copy or unpack what a data set's reader needs.
 
     Args:
-        raw: The publisher's folders or archives.
+        raw: The folder that holds the publisher's folders or archives.
         folders: The lower-case names of the folders to look in.
         wanted: The names of the files and folders to take.
-        tars: What each tar file holds of those, by the start of its name, as a tar file is too slow to look into.
+        tars: Which wanted name each tar file holds, by the prefix of its name. Tar files are too slow to list.
     """
-    places = roots(raw, *folders)
-    entries = [entry for name in wanted if (entry := locate(places, name))]
-    lacking = {*wanted} - {entry.name for entry in entries}
+    searched = roots(raw, *folders)
+    entries = [entry for name in wanted if (entry := locate(searched, name))]
+    missing = {*wanted} - {entry.name for entry in entries}
 
     def needed(archive: Path) -> bool:
-        held = {folder for start, folder in tars.items() if archive.name.startswith(start)}
-        return bool(lacking & (names_in_zip(archive) or held))
+        contents = {folder for prefix, folder in tars.items() if archive.name.startswith(prefix)}
+        return bool(missing & (names_in_zip(archive) or contents))
 
     return copy_tasks(raw, entries, needed, f"folders such as {wanted[0]}")
 
 
 def copy_tasks(raw: Path, entries: Sequence[Path], needed: Callable[[Path], bool], expected: str) -> list[PrepareTask]:
-    """Returns a task for each file in the `entries`, and each `needed` archive. An error says what was `expected`."""
+    """Returns tasks that copy the `entries` and unpack each `needed` archive. If none, an error names `expected`."""
     files = {
         file.relative_to(entry.parent).as_posix(): file
         for entry in entries
         for file in (sorted(entry.rglob("[!.]*")) if entry.is_dir() else [entry])
         if file.is_file()
     }
-    pieces = [PrepareTask(path, [file], partial(_copy, file, path)) for path, file in files.items()]
+    tasks = [PrepareTask(path, [file], partial(_copy, file, path)) for path, file in files.items()]
     archives = image_files(raw, suffixes=ARCHIVES)
-    pieces += [PrepareTask(name, [file], partial(_unpack, file)) for name, file in archives.items() if needed(file)]
-    if not pieces:
+    tasks += [PrepareTask(name, [file], partial(_unpack, file)) for name, file in archives.items() if needed(file)]
+    if not tasks:
         raise UserError(f"The data set is not in {raw}: expected its archives, or {expected}. Correct --from.")
-    return pieces
+    return tasks
 
 
 def names_in_zip(archive: Path) -> set[str]:
     """Returns the names of all files and folders in a zip file; none for another kind of archive."""
     if archive.suffix.lower() != ".zip":
         return set()
-    with _explaining(archive), zipfile.ZipFile(archive) as zipped:
+    with _archive_errors(archive), zipfile.ZipFile(archive) as zipped:
         return {part for member in zipped.namelist() for part in member.split("/")}
 
 
-def _copy(file: Path, path: str, to: Path) -> Iterator[Path]:
-    with atomic(to / path) as scratch:
+def _copy(file: Path, path: str, out: Path) -> Iterator[Path]:
+    with atomic(out / path) as scratch:
         shutil.copyfile(file, scratch)
-    yield to / path
+    yield out / path
 
 
-def _unpack(archive: Path, to: Path) -> Iterator[Path]:
-    with _explaining(archive):
+def _unpack(archive: Path, out: Path) -> Iterator[Path]:
+    with _archive_errors(archive):
         if archive.suffix.lower() == ".zip":
             with zipfile.ZipFile(archive) as zipped:
-                yield from (Path(zipped.extract(member, to)) for member in zipped.infolist() if not member.is_dir())
+                yield from (Path(zipped.extract(member, out)) for member in zipped.infolist() if not member.is_dir())
         else:
             with tarfile.open(archive) as tarred:
-                tarred.extractall(to, filter="data")
-                yield from (to / member.name.lstrip("/") for member in tarred if member.isfile())
+                tarred.extractall(out, filter="data")
+                yield from (out / member.name.lstrip("/") for member in tarred if member.isfile())
 
 
 @contextmanager
-def _explaining(archive: Path) -> Iterator[None]:
+def _archive_errors(archive: Path) -> Iterator[None]:
     try:
         yield
     except (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError) as error:

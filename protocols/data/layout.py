@@ -11,7 +11,7 @@ from protocols.data.splits import SKIP_RULE, Pairs, unpaired
 from registry import UserError
 
 UNFINISHED = ".preparing"
-"""A file that marks a folder for as long as `prepare` has not finished with it."""
+"""The marker file that a folder holds until `prepare` has finished with it."""
 
 LIST_NAMES = {
     "train": ("voc_sbd_merge_noduplicate.txt", "train_data_list.txt", "train.txt"),
@@ -21,61 +21,61 @@ LISTED_PAIR = re.compile(rf"\"?(.+?(?:{'|'.join(map(re.escape, sorted(SUFFIXES))
 
 
 def roots(data: Path, *names: str) -> list[Path]:
-    """The folder, and those reached from it through folders with any of those lower-case names, nearest first."""
-    found, seen = [data] if data.is_dir() else [], set()
-    for folder in found:
+    """Returns `data` and the folders below it whose path has only these lower-case `names`, nearest first."""
+    folders, seen = [data] if data.is_dir() else [], set()
+    for folder in folders:
         if (folder / UNFINISHED).exists():
             raise UserError(f"{folder} is only partly prepared. Repeat the prepare command to finish it.")
-        if (place := folder.resolve()) not in seen:
-            seen.add(place)
-            found += sorted(child for child in folder.iterdir() if child.name.lower() in names and child.is_dir())
-    return found
+        if (resolved := folder.resolve()) not in seen:
+            seen.add(resolved)
+            folders += sorted(child for child in folder.iterdir() if child.name.lower() in names and child.is_dir())
+    return folders
 
 
-def locate(places: Iterable[Path], *paths: str) -> Path | None:
-    """The first of those paths that exists in the first place that has one."""
-    return next((place / path for place in places for path in paths if (place / path).exists()), None)
+def locate(folders: Iterable[Path], *paths: str) -> Path | None:
+    """Returns the first of `paths` that exists, trying each of `folders` in turn; None if there is none."""
+    return next((folder / path for folder in folders for path in paths if (folder / path).exists()), None)
 
 
 def plain_name(text: str) -> str:
-    """A name that is the same on every system: accents are composed, and slashes lean forward."""
+    """Returns a name in the form that is the same on every system: NFC Unicode, with forward slashes."""
     return unicodedata.normalize("NFC", text).replace("\\", "/")
 
 
 def image_files(folder: Path, *, deep: bool = False, suffixes: Iterable[str] = SUFFIXES) -> dict[str, Path]:
-    """The folder's images by their path within it, in name order, without hidden ones."""
-    found, endings = {}, tuple(suffixes)
+    """Returns the folder's images by relative path, in name order, without hidden ones. `deep` enters subfolders."""
+    files, endings = {}, tuple(suffixes)
     with os.scandir(folder) as entries:
         visible = sorted((entry for entry in entries if entry.name[0] != "."), key=lambda entry: entry.name)
     for entry in visible:
         name = plain_name(entry.name)
         if name.lower().endswith(endings):
-            found[name] = folder / entry.name
+            files[name] = folder / entry.name
         elif deep and name != "__MACOSX" and entry.is_dir():
             inner = image_files(folder / entry.name, deep=True, suffixes=endings)
-            found |= {f"{name}/{rest}": file for rest, file in inner.items()}
-    return found
+            files |= {f"{name}/{rest}": file for rest, file in inner.items()}
+    return files
 
 
-def by_stem(files: Mapping[str, Path], tail: str = "") -> dict[str, Path]:
-    """The files by their name without its extension and without the `tail` before that."""
+def by_stem(files: Mapping[str, Path], suffix: str = "") -> dict[str, Path]:
+    """Returns the files by their name without its extension, and without the `suffix` before that."""
     stems: dict[str, Path] = {}
     for name, file in files.items():
-        if (first := stems.setdefault(name.rpartition(".")[0].removesuffix(tail), file)) is not file:
+        if (first := stems.setdefault(name.rpartition(".")[0].removesuffix(suffix), file)) is not file:
             raise UserError(f"{first} and {file} are both the same image. Move one of them away.")
     return stems
 
 
 def paired(images: Mapping[str, Path], masks: Mapping[str, Path], *, skip: bool, option: str = SKIP_RULE) -> Pairs:
-    """Matches images and masks by name. One without its partner is an error that offers the `option` to `skip` it."""
-    for present, partners, what in ((images, masks, "mask"), (masks, images, "image")):
-        alone = sorted(present.keys() - partners.keys())
-        unpaired([f"{present[name]} has no {what}" for name in alone], skip=skip, option=option)
+    """Pairs images and masks by name. Unless `skip`, an unpaired file is an error that suggests the `option`."""
+    for present, partners, kind in ((images, masks, "mask"), (masks, images, "image")):
+        unmatched = sorted(present.keys() - partners.keys())
+        unpaired([f"{present[name]} has no {kind}" for name in unmatched], skip=skip, option=option)
     return {name: (images[name], masks[name]) for name in images if name in masks}
 
 
 def read_lines(file: Path) -> Iterator[tuple[int, str]]:
-    """The numbered lines of a list that are neither blank nor comments, stripped."""
+    """Returns the number and the stripped text of each line that is neither blank nor a comment."""
     try:
         lines = file.read_text("utf-8-sig").splitlines()
     except UnicodeDecodeError:
@@ -84,48 +84,47 @@ def read_lines(file: Path) -> Iterator[tuple[int, str]]:
 
 
 def read_names(file: Path) -> list[str]:
-    """The names in a list of one to a line, once each."""
+    """Returns the distinct names in a file that has one on each line."""
     return list(dict.fromkeys(text for _, text in read_lines(file)))
 
 
-def listed_pairs(file: Path, places: list[Path], *, skip: bool) -> Pairs:
+def listed_pairs(file: Path, folders: list[Path], *, skip: bool) -> Pairs:
     """Reads `image mask` lines, as PFENet's and BAM's lists have them.
 
-    Their paths start on their authors' machines, so each is looked for in the `places` with ever fewer leading folders.
+    The paths are those of their authors' machines, so each is tried in `folders` with ever fewer leading parts.
     """
-    starts: dict[str, Path] = {}
+    resolved: dict[str, Path] = {}
 
     def find(path: str) -> Path | None:
         folder, _, name = path.rpartition("/")
         parts = folder.split("/")
         tails = ["/".join(parts[start:]) for start in range(len(parts))]
-        known = [starts[folder]] if folder in starts else (place / tail for tail in tails for place in places)
-        start = next((each for each in known if (each / name).is_file()), None)
-        return starts.setdefault(folder, start) / name if start else None
+        candidates = [resolved[folder]] if folder in resolved else (root / tail for tail in tails for root in folders)
+        parent = next((candidate for candidate in candidates if (candidate / name).is_file()), None)
+        return resolved.setdefault(folder, parent) / name if parent else None
 
     pairs: dict[str, tuple[Path, Path]] = {}
-    faults, masks = [], dict[Path, Path]()
+    errors, masks = [], dict[Path, Path]()
     for number, line in read_lines(file):
         if (match := LISTED_PAIR.fullmatch(line)) is None:
             raise UserError(f"{file}, line {number}, is not an image's path and then its mask's. Correct it.")
         image, mask = find(match[1]), find(match[2])
         if image is None or mask is None:
-            faults.append(f"{file}, line {number}, names {match[2 if image else 1]}, which is not in {places[0]}")
+            errors.append(f"{file}, line {number}, names {match[2 if image else 1]}, which is not in {folders[0]}")
             continue
         if masks.setdefault(image, mask) != mask:
             raise UserError(
                 f"{file}, line {number}, gives {image} a second mask. Merge its masks into one of class ids."
             )
-        # Where folders hold files of one name, the later ones go by their listed path.
+        # An image is named by its stem, or by its listed path if an earlier image has that stem.
         pairs[image.stem if pairs.get(image.stem, (image,))[0] == image else match[1]] = image, mask
-    unpaired(faults, skip=skip)
+    unpaired(errors, skip=skip)
     if not pairs:
         raise UserError(f"{file} lists no images. Give a list with an image and its mask on each line.")
     return pairs
 
 
-def released_list(places: list[Path], dataset: str, part: str) -> Path | None:
-    """The split's list, where PFENet's or BAM's `lists` folder has been put beside the data."""
-    return locate(
-        places, *(f"{folder}/{name}" for folder in (f"lists/{dataset}", "lists") for name in LIST_NAMES[part])
-    )
+def released_list(folders: list[Path], dataset: str, part: str) -> Path | None:
+    """Returns the split's list file, if PFENet's or BAM's `lists` folder is beside the data."""
+    paths = (f"{folder}/{name}" for folder in (f"lists/{dataset}", "lists") for name in LIST_NAMES[part])
+    return locate(folders, *paths)

@@ -1,4 +1,4 @@
-"""Fills a folder piece by piece, in parallel, so that it can stop anywhere and go on."""
+"""Runs the tasks that prepare a data set in parallel, with a journal so that an interrupted run resumes."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,13 +19,13 @@ SKIP_FLAG = "--skip-unpaired"
 
 
 class PrepareTask(NamedTuple):
-    """Some work.
+    """One resumable unit of preparation, such as cutting a scene or unpacking an archive.
 
     Attributes:
-        name: The same in every run.
-        sources: The files that it reads. It is done again if they change.
-        write: Given the folder, writes its files there, and gives their paths.
-        revision: Raised when the same sources come to give other files, so that the work is done again.
+        name: Its key in the journal, which is the same in every run.
+        sources: The files that it reads. The task runs again if they change.
+        write: Writes the task's files into the given folder, and returns their paths.
+        revision: Increase it when the same sources should give different files, so that the task runs again.
     """
 
     name: str
@@ -36,69 +36,69 @@ class PrepareTask(NamedTuple):
 
 @contextmanager
 def filling(folder: Path, dataset: str) -> Iterator[None]:
-    """Claims a folder that is new, or was filled with that data set. Readers refuse it until this ends well."""
+    """Locks a folder that is new or holds this data set. Readers refuse the folder until the block succeeds."""
     if folder.is_dir() and not (folder / JOURNAL).exists() and any(folder.glob("[!.]*")):
         raise UserError(f"{folder} already holds files that prepare did not write. Give a new folder as --to.")
     with exclusive(folder / ".lock", folder):
         if not (folder / JOURNAL).exists():
             write_text(folder / JOURNAL, dataset)
-        if (held := (folder / JOURNAL).read_bytes().partition(b"\n")[0].decode().strip()) != dataset:
-            raise UserError(f"{folder} holds {held}, not {dataset}. Give a new folder as --to.")
+        if (existing := (folder / JOURNAL).read_bytes().partition(b"\n")[0].decode().strip()) != dataset:
+            raise UserError(f"{folder} holds {existing}, not {dataset}. Give a new folder as --to.")
         (folder / UNFINISHED).touch()
         yield
         (folder / UNFINISHED).unlink()
 
 
 def tile_origins(length: int, tile: int, stride: int) -> list[int]:
-    """Where tiles start along a side: at multiples of the stride, and flush with the end rather than past it."""
+    """Returns where tiles start along a side: at multiples of the stride, but flush with the end, never past it."""
     return sorted({max(0, min(start, length - tile)) for start in range(0, length, stride)})
 
 
 def check_sizes(files: tuple[object, object], image: tuple[int, ...], labels: tuple[int, ...]) -> None:
-    """Refuses an image and a mask of those shapes unless they fit."""
+    """Raises a `UserError` that names the two `files` if the shapes of the image and its labels differ."""
     if misfit := size_misfit(files, image, labels):
         raise UserError(f"{misfit}. Replace the one that is wrong.")
 
 
 def holds(folder: Path, names: Iterable[str]) -> bool:
-    """Whether pieces of those names were written, and all their files are still there."""
-    done = _read(folder)
-    return all(name in done and _present(folder, done[name][1]) for name in names)
+    """Returns whether the named tasks have finished, and all their files are still in the folder."""
+    done = _read_journal(folder)
+    return all(name in done and _all_exist(folder, done[name][1]) for name in names)
 
 
-def fill(folder: Path, pieces: Sequence[PrepareTask], label: str, workers: int) -> int:
-    """Writes the pieces that are new, changed or incomplete, and returns how many those were."""
-    done = _read(folder)
-    stamps = {piece.name: [*map(stamp, piece.sources), *range(piece.revision)] for piece in pieces}
+def fill(folder: Path, tasks: Sequence[PrepareTask], label: str, workers: int) -> int:
+    """Runs the tasks that are new, changed or incomplete, and returns their number."""
+    done = _read_journal(folder)
+    stamps = {task.name: [*map(stamp, task.sources), *range(task.revision)] for task in tasks}
 
-    def finished(piece: PrepareTask) -> bool:
-        before, files = done.get(piece.name, (None, ()))
-        return before == stamps[piece.name] and _present(folder, files)
+    def finished(task: PrepareTask) -> bool:
+        old_stamps, files = done.get(task.name, (None, ()))
+        return old_stamps == stamps[task.name] and _all_exist(folder, files)
 
-    def write(piece: PrepareTask) -> list[str]:
-        files = [file.relative_to(folder).as_posix() for file in piece.write(folder)]
-        for outdated in {*done.get(piece.name, (None, ()))[1]} - {*files}:
+    def write(task: PrepareTask) -> list[str]:
+        files = [file.relative_to(folder).as_posix() for file in task.write(folder)]
+        for outdated in {*done.get(task.name, (None, ()))[1]} - {*files}:
             (folder / outdated).unlink(missing_ok=True)
         return files
 
-    if pieces and (others := sorted(done.keys() - stamps.keys())):
+    if tasks and (others := sorted(done.keys() - stamps.keys())):
         log(f"{folder} also keeps what was made from {len(others)} earlier sources, such as {others[0]}.")
-    if left := [piece for piece in pieces if not finished(piece)]:
+    if pending := [task for task in tasks if not finished(task)]:
         with (folder / JOURNAL).open("a", encoding="utf-8") as journal:
-            for piece, files in parallel_map(label, left, write, unit="file", workers=workers):
-                print("\n" + json.dumps([piece.name, stamps[piece.name], files]), end="", file=journal, flush=True)
-    return len(left)
+            for task, files in parallel_map(label, pending, write, unit="file", workers=workers):
+                print("\n" + json.dumps([task.name, stamps[task.name], files]), end="", file=journal, flush=True)
+    return len(pending)
 
 
-def _read(folder: Path) -> dict[str, Any]:
-    """The stamps of each finished piece's sources, and its files."""
+def _read_journal(folder: Path) -> dict[str, Any]:
+    """Returns the stamps of each finished task's sources, and the files that it wrote, by task name."""
     done = {}
     for line in (folder / JOURNAL).read_bytes().splitlines():
-        with suppress(ValueError):  # the first line names the data set, and a killed process leaves half a one
+        with suppress(ValueError):  # the first line names the data set, and a killed process leaves half a line
             name, *entry = json.loads(line)
             done[name] = entry
     return done
 
 
-def _present(folder: Path, files: Iterable[str]) -> bool:
+def _all_exist(folder: Path, files: Iterable[str]) -> bool:
     return all((folder / file).exists() for file in files)

@@ -1,6 +1,6 @@
 """Boxes and scribbles from dense support masks, as AgMTR's release makes them.
 
-Each takes and returns `(H, W)` uint8 at the original size. All that is off the weak label is background.
+Masks are `(H, W)` uint8 at the original size. Every pixel outside the weak label is background.
 """
 
 from collections.abc import Iterator
@@ -16,13 +16,13 @@ SAMPLES = 1000
 
 
 def weaken(target: np.ndarray, kind: str, seed: int) -> np.ndarray:
-    """The `bbox` or the `scribble` of a target that is not empty."""
+    """Returns the weak label of a non-empty target mask. `kind` is `bbox` or `scribble`."""
     target = target.astype(np.uint8)
     return boxes(target) if kind == "bbox" else scribble(target, seed)
 
 
 def boxes(target: np.ndarray) -> np.ndarray:
-    """The boxes of the 8-connected components; as released, each is a pixel too large to the right and below."""
+    """Returns the filled box of each 8-connected component, a pixel too large to the right and below, as released."""
     filled = np.zeros_like(target)
     for left, top, width, height, _ in cv2.connectedComponentsWithStats(target, connectivity=8)[2][1:]:
         filled[top : top + height + 1, left : left + width + 1] = 1
@@ -30,8 +30,8 @@ def boxes(target: np.ndarray) -> np.ndarray:
 
 
 def scribble(target: np.ndarray, seed: int) -> np.ndarray:
-    """A thick, smooth stroke along each part of the medial axis. It is not clipped to the object."""
-    core = _opened(target)
+    """Returns a thick, smooth stroke along each part of the medial axis. It is not clipped to the object."""
+    core = _remove_thin_parts(target)
     left, top, width, height = cv2.boundingRect(core)
     axis = medial_axis(np.pad(core[top : top + height, left : left + width], 1), rng=seed)[1:-1, 1:-1]
     strokes, sides = np.zeros_like(target), np.array(target.shape[::-1])
@@ -45,7 +45,7 @@ def scribble(target: np.ndarray, seed: int) -> np.ndarray:
 
 
 def bezier(controls: np.ndarray) -> np.ndarray:
-    """1,000 points of the one Bézier curve with those `(n, 2)` control points. A longer path is left as it is."""
+    """Returns 1,000 points of the Bézier curve with these `(n, 2)` control points; the controls if n is larger."""
     if len(controls) > SAMPLES:
         return controls
     steps, times = np.arange(len(controls)), np.linspace(0, 1, SAMPLES)[:, None]
@@ -53,8 +53,8 @@ def bezier(controls: np.ndarray) -> np.ndarray:
     return np.exp(binomials + special.xlogy(steps, times) + special.xlogy(steps[::-1], 1 - times)) @ controls
 
 
-def _opened(target: np.ndarray) -> np.ndarray:
-    """The mask without what is thinner than a disc, which shrinks until something is left."""
+def _remove_thin_parts(target: np.ndarray) -> np.ndarray:
+    """Returns the mask's morphological opening by a disc, which shrinks until the result is not empty."""
     radius = min(0.075 * np.sqrt(np.count_nonzero(target)), 16)
     while radius > 1:
         offsets = np.arange(-int(radius), int(radius) + 1) ** 2
@@ -66,7 +66,7 @@ def _opened(target: np.ndarray) -> np.ndarray:
 
 
 def _longest_paths(axis: np.ndarray) -> Iterator[np.ndarray]:
-    """The `(n, 2)` x, y pixels of the longest path in each component of four pixels or more."""
+    """Yields the `(n, 2)` x, y pixels of the longest path in each component of four pixels or more."""
     rows, columns = np.nonzero(axis)
     nodes = np.full((axis.shape[0] + 1, axis.shape[1] + 1), -1)  # the spare row and column catch every step outside
     nodes[rows, columns] = np.arange(len(rows))
@@ -81,8 +81,8 @@ def _longest_paths(axis: np.ndarray) -> Iterator[np.ndarray]:
     _, firsts, sizes = np.unique(csgraph.connected_components(forest)[1], return_index=True, return_counts=True)
     for first in firsts[sizes >= 4]:
         end = csgraph.breadth_first_order(forest, first, return_predecessors=False)[-1]
-        order, before = csgraph.breadth_first_order(forest, end)
+        order, predecessors = csgraph.breadth_first_order(forest, end)
         path = [order[-1]]
         while path[-1] != end:
-            path.append(before[path[-1]])
+            path.append(predecessors[path[-1]])
         yield np.stack([columns[path], rows[path]], axis=1)

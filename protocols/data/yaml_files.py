@@ -1,4 +1,4 @@
-"""The YAML files that users write."""
+"""Reads the YAML files that users write."""
 
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,7 +25,7 @@ class _Loader(yaml.BaseLoader):
 
 
 def read_record(kind: type[Kind], file: Path) -> Kind:
-    """The record that the file's keys describe."""
+    """Returns the record of class `kind` that a YAML file describes. Empty values take their defaults."""
     if not file.is_file():
         raise UserError(f"There is no file {file}. Check the path.")
     if file.stat().st_size > MAX_BYTES:
