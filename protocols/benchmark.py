@@ -1,4 +1,4 @@
-"""What a benchmark defines: classes, folds, rules and where its files lie."""
+"""The base class of benchmarks: their classes, folds, rules and files."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -28,8 +28,8 @@ class Rules(Record):
         sampler: `image` draws a query, then a class that it holds, however small. `class` draws the class first.
         score_size: The side of the square at which queries are scored; None for their original size.
         novel_images: Whether episodic training drops the images that hold a novel class, or keeps it as background.
-        checkpoint: The `last` one, or the `best` on the test episodes, checked after each epoch, as the papers choose.
-        holdout: With `--validate`: which third of the base classes is held out.
+        checkpoint: Keep the `last` one, or as the papers do the `best` on the test episodes, checked after each epoch.
+        holdout: With `--validate`, which third of the base classes is held out.
         folds: The `benchmark`'s folds, or as many that are `contiguous` or `interleaved` in id order.
         scenes: Whether a test query's other images may come from `any` scene, or only from a `different` one.
         scarce: Whether a test class with too few images stops the run, or is skipped, which makes the score partial.
@@ -51,18 +51,16 @@ class Rules(Record):
 
     TRAINING_ONLY: ClassVar[tuple[str, ...]] = ("novel_images", "checkpoint")
 
-    def of_test(self) -> dict[str, Any]:
-        """Those that can move a given model's score. Most count only once changed, so a new rule moves no identity."""
-        stated = {"min_area", "sampler", "score_size", "holdout", *self.non_defaults()} - {*self.TRAINING_ONLY}
-        return {key: value for key, value in self.to_dict().items() if key in stated}
+    def for_scoring(self) -> dict[str, Any]:
+        """Returns the rules that affect a model's score. Most appear only if changed, so new rules keep identities."""
+        included = {"min_area", "sampler", "score_size", "holdout", *self.non_defaults()} - {*self.TRAINING_ONLY}
+        return {key: value for key, value in self.to_dict().items() if key in included}
 
 
 class ExpectedCounts(NamedTuple):
-    """The counts of the data behind the published scores, as far as they are known.
+    """How many images the splits behind the published scores have; None where unknown.
 
     Attributes:
-        train: Training images.
-        test: Test images.
         test_classes: For each class, the test images with at least 2,048 of its pixels.
     """
 
@@ -79,18 +77,18 @@ class Benchmark(ABC):
         classes: The name of each class id.
         colours: The id of each colour in its masks.
         folds: The ids that each fold tests. It trains on the others.
-        rules: Its defaults; in what `under` returns, the rules in force.
-        known: What its data should count.
+        rules: Its default rules; in the copy that `with_rules` returns, the rules in force.
+        known: The image counts that the official data has.
         episodes: Test episodes for each fold and seed.
-        size: The input's side, for methods whose recipe names none.
+        size: The side of the input, for methods whose recipe sets none.
         recipe: The default recipe.
-        quick_share: The share of a `quick` recipe's steps that is taken on it.
+        quick_share: The fraction of a `quick` recipe's steps that are run on this benchmark.
         name: Its name in protocols and files. A registered benchmark has the one that it is registered under.
         recipes_of: The benchmark whose recipes methods use on it, if not its own.
         source: For a cross-domain benchmark, the one whose folds, training data and models it takes.
-        definition: For a user's benchmark, the digest of its classes, folds and rules, which an edit changes.
+        definition: For a custom benchmark, the digest of its classes, folds and rules, so that an edit is noticed.
         prepared_as: The name by which `fssbench prepare` makes its data, if it can.
-        downloads: The address and the MD5 sum of each of the publisher's files, where those need no login.
+        downloads: The URL and the MD5 sum of each of the publisher's files, where those need no login.
     """
 
     title: str
@@ -112,14 +110,14 @@ class Benchmark(ABC):
 
     @abstractmethod
     def split(self, data: Path, part: Part) -> Split:
-        """Lists a split, given the data set's folder or a folder that holds data sets by name."""
+        """Returns a split. `data` is the data set's folder, or a folder that holds data sets by name."""
 
     def prepare_tasks(self, raw: Path, *, skip: bool) -> list[PrepareTask]:
-        """Returns the work that makes its data from the publisher's files in `raw`, less unpaired ones if `skip`."""
+        """Returns the tasks that make its data from the publisher's files in `raw`. `skip` drops unpaired files."""
         return []
 
-    def under(self, rules: Rules) -> Self:
-        """A copy that follows those rules."""
+    def with_rules(self, rules: Rules) -> Self:
+        """Returns a copy with these rules, and with its folds divided as they ask."""
         changed = copy.copy(self)
         changed.rules = rules
         if rules.folds != "benchmark" and all(self.folds):
@@ -128,33 +126,29 @@ class Benchmark(ABC):
         return changed
 
     def tested(self, novel: tuple[int, ...]) -> tuple[int, ...]:
-        """For a cross-domain benchmark, the classes that it tests where those of its source are novel."""
+        """Returns the classes that a cross-domain benchmark tests, given the novel classes of its source's fold."""
         return tuple(self.classes)
 
     def scenes(self, names: Collection[str]) -> Mapping[str, str]:
-        """Returns the larger image that each of those is a tile of, as far as their names tell."""
+        """Returns the scene that each named tile was cut from, where its name shows that."""
         return {}
 
     def standing(self, test: Index) -> Literal["official", "generated", "other"]:
-        """Whether the test split is the one behind the published scores, as far as its known counts tell."""
+        """Returns `official` if the test split has the counts behind the published scores, else `other`."""
         if self.known.test_classes:
-            return "official" if large_objects(test) == self.known.test_classes else "other"
+            counts = Counter(label for areas in test.areas.values() for label, area in areas.items() if area >= 2048)
+            return "official" if counts == self.known.test_classes else "other"
         return "official" if len(test.areas) == self.known.test else "other"
 
 
 def divide(labels: Sequence[int], count: int, *, interleaved: bool = False) -> Folds:
-    """The labels in that many folds, as equal as they can be."""
+    """Returns the labels divided into `count` folds of nearly equal size."""
     if interleaved:
         return tuple(tuple(labels[fold::count]) for fold in range(count))
     starts = [-(-fold * len(labels) // count) for fold in range(count + 1)]
     return tuple(tuple(labels[starts[fold] : starts[fold + 1]]) for fold in range(count))
 
 
-def large_objects(index: Index) -> dict[int, int]:
-    """For each class, the images with at least 2,048 of its pixels, as published lists count them."""
-    return dict(Counter(label for areas in index.areas.values() for label, area in areas.items() if area >= 2048))
-
-
 def number_classes(names: Sequence[str]) -> dict[int, str]:
-    """Ids from 1, in order. 255 is passed over, as it marks ignored pixels."""
-    return {place + (place >= IGNORE): name for place, name in enumerate(names, 1)}
+    """Returns the names by class id, counting from 1. The id 255 is skipped, as it marks ignored pixels."""
+    return {label + (label >= IGNORE): name for label, name in enumerate(names, 1)}

@@ -54,18 +54,18 @@ class Coco(Benchmark):
         return release_tasks(raw, FOLDERS, CONTENTS)
 
     def split(self, data: Path, part: Part) -> Split:
-        places, skip = roots(data, *FOLDERS), self.rules.unpaired == "skip"
-        if listed := released_list(places, "coco", part):
-            return Split("coco", listed.parent, listed_pairs(listed, places, skip=skip), CLASSES, {(0, 0, 0): 0})
+        folders, skip = roots(data, *FOLDERS), self.rules.unpaired == "skip"
+        if listed := released_list(folders, "coco", part):
+            return Split("coco", listed.parent, listed_pairs(listed, folders, skip=skip), CLASSES, {(0, 0, 0): 0})
         # 2017 divides the same images differently. It is read where there is no 2014, and is never the benchmark.
-        only_2017 = _instances(places, "val2017") and not _instances(places, "val2014", "train2014")
+        only_2017 = _instances_file(folders, "val2017") and not _instances_file(folders, "val2014", "train2014")
         name = ("val" if part == "test" else "train") + ("2017" if only_2017 else "2014")
-        file, images = _instances(places, name), locate(places, name, f"images/{name}")
+        file, images = _instances_file(folders, name), locate(folders, name, f"images/{name}")
         if file is None or images is None:
             raise NoData(f"No COCO in {data}: expected annotations/instances_{name}.json and {name}/. {HOW_TO_GET}")
         instances = Instances(file)
-        if strays := [category for category in instances.categories if category not in NAMES]:
-            raise UserError(f"{file} has the category '{strays[0]}', which COCO lacks. Describe such data in YAML.")
+        if unknown := [category for category in instances.categories if category not in NAMES]:
+            raise UserError(f"{file} has the category '{unknown[0]}', which COCO lacks. Describe such data in YAML.")
         return InstanceSplit("coco", images, instances.files(images, skip=skip), CLASSES, {}, instances)
 
 
@@ -81,5 +81,5 @@ class CocoToPascal(pascal.Pascal):
         return tuple(label for label, name in self.classes.items() if name in names)
 
 
-def _instances(places: list[Path], *names: str) -> Path | None:
-    return locate(places, *(f"annotations/instances_{name}.json" for name in names))
+def _instances_file(folders: list[Path], *names: str) -> Path | None:
+    return locate(folders, *(f"annotations/instances_{name}.json" for name in names))

@@ -16,7 +16,7 @@ from protocols.data.preparation import SKIP_FLAG, PrepareTask, check_sizes
 from protocols.data.splits import BinarySplit, Split
 from registry import BENCHMARKS, UserError
 
-# By folder number. PATNet's script swaps the first two, and its folders are kept.
+# Names and mask colours by folder number. PATNet's script swaps the first two classes, and this follows its folders.
 TABLE = (
     ("agriculture", (255, 255, 0)),
     ("urban", (0, 255, 255)),
@@ -59,20 +59,20 @@ class DeepGlobe(FromPascal):
     def prepare_tasks(self, raw: Path, *, skip: bool) -> list[PrepareTask]:
         for folder in reversed(roots(raw, "deepglobe", "land-train", "train")):  # only the training set has masks
             images, masks = (
-                by_stem({name: file for name, file in image_files(folder).items() if file.stem.endswith(tail)}, tail)
-                for tail in ("_sat", "_mask")
+                by_stem({name: file for name, file in image_files(folder).items() if file.stem.endswith(end)}, end)
+                for end in ("_sat", "_mask")
             )
             if scenes := paired(images, masks, skip=skip, option=SKIP_FLAG):
-                return [PrepareTask(scene, pair, partial(_cut, pair, scene)) for scene, pair in scenes.items()]
+                return [PrepareTask(scene, pair, partial(_cut_scene, pair, scene)) for scene, pair in scenes.items()]
         raise UserError(
             f"No DeepGlobe scenes in {raw}: expected <id>_sat.jpg and <id>_mask.png there or in train/. Download the "
             "land-cover training set (http://deepglobe.org), and unpack it."
         )
 
 
-def _cut(files: tuple[Path, Path], scene: str, to: Path) -> Iterator[Path]:
-    pixels, painted = (read_image(file, scene=True) for file in files)
-    bright = (painted >= 128).view(np.uint8)  # the organisers' rule, as the masks are slightly compressed
+def _cut_scene(files: tuple[Path, Path], scene: str, out: Path) -> Iterator[Path]:
+    pixels, colours = (read_image(file, scene=True) for file in files)
+    bright = (colours >= 128).view(np.uint8)  # the organisers' rule, as the masks are slightly compressed
     codes = bright[..., 0] * 4 + bright[..., 1] * 2 + bright[..., 2]
     check_sizes(files, pixels.shape, codes.shape)
     labels = {np.dot(colour, (4, 2, 1)) // 255: label for label, (_, colour) in enumerate(TABLE, 1)}
@@ -83,6 +83,6 @@ def _cut(files: tuple[Path, Path], scene: str, to: Path) -> Iterator[Path]:
         areas = count_values(codes[window])
         if len(areas) > 1 and min(areas.values()) > RAREST_SHARE * TILE**2:
             for code in areas.keys() & labels.keys():
-                images, masks = (to / folder.format(labels[code]) for folder in (IMAGES, MASKS))
+                images, masks = (out / folder.format(labels[code]) for folder in (IMAGES, MASKS))
                 yield write_image(images / f"{scene}_{row}{column}.jpg", pixels[window])
                 yield write_image(masks / f"{scene}_{row}{column}.png", (codes[window] == code) * np.uint8(255))

@@ -6,7 +6,7 @@ from typing import Literal
 
 from filelock import FileLock
 
-from protocols.benchmark import Benchmark, Rules
+from protocols.benchmark import Benchmark, Part, Rules
 from protocols.benchmarks import synthetic_scenes
 from protocols.data.images import write_image
 from protocols.data.splits import Index, Split
@@ -30,7 +30,7 @@ class Demo(Benchmark):
     recipe = "quick"
     quick_share = 0.1
 
-    def split(self, data: Path, part: Literal["train", "test"]) -> Split:
+    def split(self, data: Path, part: Part) -> Split:
         folder = cache_folder() / "demo" / digest(Path(synthetic_scenes.__file__).read_bytes()) / part
         files = {
             (name := f"{part}{number:04}"): (folder / f"{name}.png", folder / f"{name}_mask.png")
@@ -38,13 +38,12 @@ class Demo(Benchmark):
         }
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):
-            missing = [(n, pair) for n, pair in enumerate(files.values()) if not all(map(Path.exists, pair))]
+            missing = [(number, pair) for number, pair in enumerate(files.values()) if not all(map(Path.exists, pair))]
             if missing:
                 with progress(f"Generating the demo's {part} scenes", len(missing), "scene") as bar:
                     for number, pair in missing:
-                        for file, array in zip(
-                            pair, synthetic_scenes.scene(number, stream=int(part == "test")), strict=True
-                        ):
+                        arrays = synthetic_scenes.scene(number, stream=int(part == "test"))
+                        for file, array in zip(pair, arrays, strict=True):
                             write_image(file, array)
                         bar.update()
         return Split("demo", folder, files, self.classes, {(0, 0, 0): 0})

@@ -53,7 +53,7 @@ FOLDERS = ("fss1000", "fss-1000", "fss_1000", "fewshot_data")
 MISSIZED = frozenset({
     "crt_screen/6", "peregine_falcon/8", "rocking_chair/9", "rubber_eraser/8", "ruler/10", "screw/8", "shower_curtain/3"
 })  # fmt: skip
-"""Masks that ship at another size than their images. The papers stretch both, and so never notice."""
+"""Masks that ship at another size than their images. The papers resize both, which hides the mismatch."""
 
 
 class FssRules(Rules):
@@ -68,7 +68,7 @@ class FssRules(Rules):
 
 @dataclass(frozen=True)
 class FssSplit(BinarySplit):
-    """Stretches the masks that are known to need it."""
+    """A split that resizes the `MISSIZED` masks to their images."""
 
     def labels(self, name: str) -> np.ndarray:
         labels = super().labels(name)
@@ -86,8 +86,8 @@ class Fss1000(FromPascal):
     episodes = 2400
     prepared_as = "fss1000"
 
-    def under(self, rules: Rules) -> Self:
-        changed = super().under(rules)
+    def with_rules(self, rules: Rules) -> Self:
+        changed = super().with_rules(rules)
         if file := changed.rules.class_list:
             if not file.is_file() or not (names := sorted(read_names(file))):
                 raise UserError(f"protocol.class_list={file} is missing or empty. Give a file of class names.")
@@ -96,14 +96,14 @@ class Fss1000(FromPascal):
         return changed
 
     def prepare_tasks(self, raw: Path, *, skip: bool) -> list[PrepareTask]:
-        folders = [folder for place in roots(raw, *FOLDERS) for folder in sorted(place.glob("[!.]*/"))]
+        folders = [folder for root in roots(raw, *FOLDERS) for folder in sorted(root.glob("[!.]*/"))]
         classes = [folder for folder in folders if any(folder.glob("[0-9]*.[jJ][pP][gG]"))]
         expected = "a folder for each class"
         return copy_tasks(raw, classes, lambda file: not classes and {"1.jpg", "1.png"} <= names_in_zip(file), expected)
 
     def split(self, data: Path, part: Part) -> Split:
-        places = roots(data, *FOLDERS)
-        root = next((place for place in places if any((place / name).is_dir() for name in self.classes.values())), None)
+        folders, names = roots(data, *FOLDERS), self.classes.values()
+        root = next((folder for folder in folders if any((folder / name).is_dir() for name in names)), None)
         if root is None:
             raise UserError(
                 f"No FSS-1000 test class in {data}: expected folders such as FSS-1000/{self.classes[1]}. The data set "

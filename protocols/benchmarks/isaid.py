@@ -60,7 +60,7 @@ class ISaid(Benchmark):
     rules = Rules(novel_images="remove")
     known = ExpectedCounts(18_076, 6363, {label: row[2] for label, row in enumerate(TABLE, 1)})
     prepared_as = "isaid"
-    stride, tile_area, revision = 206, 2048, 0  # a tile is kept if some class has that area
+    stride, tile_area, revision = 206, 2048, 0  # a tile is kept if some class has `tile_area` pixels in it
 
     def split(self, data: Path, part: Part) -> Split:
         name = "val" if part == "test" else "train"
@@ -85,9 +85,8 @@ class ISaid(Benchmark):
         for part in ("train", "val"):
             folder = locate(roots(raw, "isaid"), part, part.title())
             files = {file.name: file for file in image_files(folder, deep=True).values()} if folder else {}
-            masks = by_stem(
-                {name: file for name, file in files.items() if file.stem.endswith(MASK_SUFFIX)}, MASK_SUFFIX
-            )
+            masks = {name: file for name, file in files.items() if file.stem.endswith(MASK_SUFFIX)}
+            masks = by_stem(masks, MASK_SUFFIX)
             images = by_stem({name: file for name, file in files.items() if "_instance_" not in name})
             for scene, pair in paired(images, masks, skip=skip, option=SKIP_FLAG).items():
                 tasks.append(PrepareTask(f"{part}/{scene}", pair, partial(self._cut, pair, part, scene), self.revision))
@@ -98,18 +97,18 @@ class ISaid(Benchmark):
             )
         return tasks
 
-    def _cut(self, files: tuple[Path, Path], part: str, scene: str, to: Path) -> Iterator[Path]:
+    def _cut(self, files: tuple[Path, Path], part: str, scene: str, out: Path) -> Iterator[Path]:
         pixels, side = read_image(files[0], scene=True), self.size
         labels = LabelMap.of(list(CLASSES), COLOURS).labels(decode(files[1], scene=True), files[1])
         check_sizes(files, pixels.shape, labels.shape)
-        images, masks = (to / folder.format(part) for folder in LAYOUTS[0])
+        images, masks = (out / folder.format(part) for folder in LAYOUTS[0])
         for top, left in product(*(tile_origins(length, side, self.stride) for length in labels.shape)):
             window = np.s_[top : top + side, left : left + side]
             if max(count_classes(labels[window], CLASSES, files[1]).values(), default=0) >= self.tile_area:
                 tile = f"{scene}_{top}_{top + side}_{left}_{left + side}"
-                short = [(0, side - length) for length in labels[window].shape]
-                yield write_image(images / f"{tile}.png", np.pad(pixels[window], [*short, (0, 0)]))
-                padded = np.pad(labels[window], short, constant_values=IGNORE)
+                padding = [(0, side - length) for length in labels[window].shape]
+                yield write_image(images / f"{tile}.png", np.pad(pixels[window], [*padding, (0, 0)]))
+                padded = np.pad(labels[window], padding, constant_values=IGNORE)
                 yield write_image(masks / f"{tile}{MASK_SUFFIX}.png", padded)
 
 

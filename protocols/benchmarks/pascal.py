@@ -35,7 +35,7 @@ HOW_TO_GET = "`fssbench prepare pascal --download` fetches VOC 2012 and SBD."
 
 
 def voc_colour(label: int) -> Colour:
-    """VOC's palette deals a label's bits out to red, green and blue in turn, from their highest bit down."""
+    """Returns a label's colour. VOC gives its bits to red, green and blue in turn, from their highest bit down."""
     red, green, blue = (sum((label >> 3 * bit + band & 1) << 7 - bit for bit in range(3)) for band in range(3))
     return red, green, blue
 
@@ -58,7 +58,7 @@ class PascalRules(Rules):
 
 @dataclass(frozen=True)
 class PascalSplit(Split):
-    """Reads SBD's MATLAB files as well as masks."""
+    """A split that reads SBD's MATLAB files as well as image masks."""
 
     def labels(self, name: str) -> np.ndarray:
         if (file := self.files[name][1]).suffix.lower() != ".mat":
@@ -67,7 +67,7 @@ class PascalSplit(Split):
 
         try:
             return loadmat(file)["GTcls"]["Segmentation"][0, 0]
-        except Exception as error:  # the reader raises whatever the damage leads it to
+        except Exception as error:  # a damaged file can make scipy raise anything
             raise UserError(
                 f"{file} is not one of SBD's class files ({error}). Replace it with a whole copy."
             ) from None
@@ -92,46 +92,45 @@ class Pascal(Benchmark):
         return release_tasks(raw, FOLDERS, CONTENTS, TARS)
 
     def split(self, data: Path, part: Part) -> Split:
-        places, skip = roots(data, *FOLDERS), self.rules.unpaired == "skip"
-        listed = released_list(places, "pascal", part)
+        folders, skip = roots(data, *FOLDERS), self.rules.unpaired == "skip"
+        listed = released_list(folders, "pascal", part)
         if listed and (part == "test" or self.rules.train_list == "noval"):
-            return PascalSplit("pascal", listed.parent, listed_pairs(listed, places, skip=skip), CLASSES, COLOURS)
-        if (images := locate(places, "JPEGImages")) is None:
+            return PascalSplit("pascal", listed.parent, listed_pairs(listed, folders, skip=skip), CLASSES, COLOURS)
+        if (images := locate(folders, "JPEGImages")) is None:
             raise NoData(f"No PASCAL VOC in {data}: expected VOC2012/JPEGImages, or its like. {HOW_TO_GET}")
         voc = images.parent
-        own, added = _masks([voc], "SegmentationClass"), _masks(places, "cls") | _masks(places, "SegmentationClassAug")
-        names = _list(voc, "val") if part == "test" else self._training_names(voc, places, added)
-        files = _find(
-            names, voc, by_stem(image_files(images)), added | own, skip
-        )  # VOC's masks mark void; SBD's do not
+        sbd_masks = _find_masks(folders, "cls") | _find_masks(folders, "SegmentationClassAug")
+        masks = sbd_masks | _find_masks([voc], "SegmentationClass")  # VOC's masks win, as only they mark void
+        names = _read_image_set(voc, "val") if part == "test" else self._training_names(voc, folders, sbd_masks)
+        files = _pair_files(names, voc, by_stem(image_files(images)), masks, skip)
         return PascalSplit("pascal", voc, files, CLASSES, COLOURS)
 
-    def _training_names(self, voc: Path, places: list[Path], added: dict[str, Path]) -> list[str]:
-        names, tested = _list(voc, "train"), set(_list(voc, "val"))
-        if shared := sorted(tested.intersection(names)):
+    def _training_names(self, voc: Path, folders: list[Path], sbd_masks: dict[str, Path]) -> list[str]:
+        names, val_names = _read_image_set(voc, "train"), set(_read_image_set(voc, "val"))
+        if shared := sorted(val_names.intersection(names)):
             raise UserError(
                 f"Training would see a test image: train.txt and val.txt in {voc / 'ImageSets/Segmentation'} share "
                 f"{len(shared)} names, such as {shared[0]}. Restore VOC's lists, or use a method that does not train."
             )
         if self.rules.train_list == "voc":
             return names
-        if not added:
+        if not sbd_masks:
             raise NoData(
                 f"Training on PASCAL needs SBD's labels, but neither benchmark_RELEASE/dataset/cls nor "
                 f"SegmentationClassAug is beside {voc}. {HOW_TO_GET} Or use --set protocol.train_list=voc."
             )
         if self.rules.train_list == "all":
-            more = list(added)
-        elif noval := locate(places, "train_noval.txt", "ImageSets/Segmentation/train_noval.txt"):
-            more = read_names(noval)
+            sbd_names = list(sbd_masks)
+        elif noval := locate(folders, "train_noval.txt", "ImageSets/Segmentation/train_noval.txt"):
+            sbd_names = read_names(noval)
         elif (main := voc / "ImageSets/Main/train.txt").is_file():  # SBD's half of the images that it labels
-            more = [name for name in read_names(main) if name in added]
+            sbd_names = [name for name in read_names(main) if name in sbd_masks]
         else:
             raise NoData(
                 f"PASCAL's training list needs SBD's train_noval.txt or {main}. Put one of them there, or use "
                 "--set protocol.train_list=all."
             )
-        return list(dict.fromkeys([*names, *(name for name in more if name not in tested)]))
+        return list(dict.fromkeys([*names, *(name for name in sbd_names if name not in val_names)]))
 
 
 class WholePascal(Pascal):
@@ -152,19 +151,20 @@ class FromPascal(Benchmark):
     episodes = 600
 
 
-def _masks(places: list[Path], name: str) -> dict[str, Path]:
-    folder = locate(places, f"{name}/{name}", name)  # an archive tool may have nested it in a folder of its own name
+def _find_masks(folders: list[Path], name: str) -> dict[str, Path]:
+    folder = locate(folders, f"{name}/{name}", name)  # an archive tool may have nested it in a folder of its own name
     return by_stem(image_files(folder, suffixes=[*SUFFIXES, ".mat"])) if folder else {}
 
 
-def _list(voc: Path, name: str) -> list[str]:
+def _read_image_set(voc: Path, name: str) -> list[str]:
     file = voc / f"ImageSets/Segmentation/{name}.txt"
     if not file.is_file() or not (names := read_names(file)):
         raise UserError(f"{file} is missing or empty. Restore it from VOC's archive. {HOW_TO_GET}")
     return names
 
 
-def _find(names: list[str], voc: Path, images: dict[str, Path], masks: dict[str, Path], skip: bool) -> Pairs:
-    lacking = [(name, what) for name in names for what, has in (("image", images), ("mask", masks)) if name not in has]
-    unpaired([f"{name} is listed, but has no {what} in {voc}" for name, what in lacking], skip=skip)
+def _pair_files(names: list[str], voc: Path, images: dict[str, Path], masks: dict[str, Path], skip: bool) -> Pairs:
+    kinds = {"image": images, "mask": masks}
+    missing = [(name, kind) for name in names for kind, files in kinds.items() if name not in files]
+    unpaired([f"{name} is listed, but has no {kind} in {voc}" for name, kind in missing], skip=skip)
     return {name: (images[name], masks[name]) for name in names if name in images and name in masks}

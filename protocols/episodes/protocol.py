@@ -17,10 +17,10 @@ FILE_SUFFIXES = (".yaml", ".yml", ".py")
 
 
 class Protocol(ProtocolData):
-    """The protocol of a name, which gives its folds.
+    """A protocol, looked up by its name, that builds its folds.
 
     Args:
-        name: `<benchmark>-<K>shot[-bbox|-scribble]`. The benchmark may be a user's file, which can also stand alone.
+        name: `<benchmark>-<K>shot[-bbox|-scribble]`. The benchmark may be a user's file, which needs no suffix.
         data: The data set's folder, or a folder that holds data sets by name.
         overrides: Rules that differ from the benchmark's.
         validate: Whether to test on held-out base classes, on training images, and never open the test split.
@@ -36,10 +36,10 @@ class Protocol(ProtocolData):
         validate: bool = False,
         test_overrides: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(*_parse(name, data), data, overrides, test_overrides or {}, validate)
+        super().__init__(*_parse_name(name, data), data, overrides, test_overrides or {}, validate)
 
     def fold(self, number: int) -> Fold:
-        """The fold of that number."""
+        """Returns the fold with this index, counting from 0."""
         if number not in range(count := len(self.source.folds)):
             raise UserError(f"{self.name} has no fold {number}. Give --folds from 0 to {count - 1}.")
         novel = self.source.folds[number]
@@ -51,23 +51,24 @@ class Protocol(ProtocolData):
         return Fold(self, number, novel, tuple(sorted({*base} - {*held_out})), held_out, tested=held_out)
 
 
-def _parse(name: str, data: Path) -> tuple[Benchmark, int, str]:
+def _parse_name(name: str, data: Path) -> tuple[Benchmark, int, str]:
     match = NAME.fullmatch(name)
-    subject, shots, supports = match.groups() if match else ("", None, None)
+    base, shots, supports = match.groups() if match else ("", None, None)
     if shots and int(shots) > MAX_SHOTS:
         raise UserError(f"'{name}' has more than {MAX_SHOTS} shots, which is the limit. Use fewer.")
-    if subject.lower().endswith(FILE_SUFFIXES):
+    if base.lower().endswith(FILE_SUFFIXES):
         from protocols.benchmarks.custom.benchmark import CustomBenchmark
 
-        own = CustomBenchmark(Path(subject).expanduser(), data)
-        return own, int(shots or own.described.shots), supports or own.described.supports
-    if not shots or subject not in BENCHMARKS.entries:
+        custom = CustomBenchmark(Path(base).expanduser(), data)
+        return custom, int(shots or custom.description.shots), supports or custom.description.supports
+    if not shots or base not in BENCHMARKS.entries:
         count = (re.findall(r"[1-9][0-9]*(?=.?shot|$)", name) or ["1"])[-1]
-        names = (f"{each}-{count}shot{weak}" for each in BENCHMARKS.entries for weak in ("", "-bbox", "-scribble"))
+        suffixes = ("", "-bbox", "-scribble")
+        names = (f"{known}-{count}shot{suffix}" for known in BENCHMARKS.entries for suffix in suffixes)
         raise UserError(
             f"Unknown protocol '{name}'.{nearest(name, names)} Give a YAML file, or write <benchmark>-<K>shot with K "
             f"from 1, then -bbox or -scribble if you like. The benchmarks are: {', '.join(BENCHMARKS.entries)}."
         )
-    benchmark = BENCHMARKS.get(subject)()
-    benchmark.name = subject
+    benchmark = BENCHMARKS.get(base)()
+    benchmark.name = base
     return benchmark, int(shots), supports or "dense"

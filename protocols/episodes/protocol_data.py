@@ -11,13 +11,12 @@ from registry import UserError
 
 
 class RecipeContext(NamedTuple):
-    """What a method's recipe depends on.
+    """The facts about a protocol that a method's recipe depends on.
 
     Attributes:
-        benchmark: The name that `Method.recipes` is given.
-        shots: K.
-        size: The input's side, where the recipe names none.
-        quick_share: The share of a `quick` recipe's steps that is taken.
+        benchmark: The name that is passed to `Method.recipes`.
+        size: The side of the input, where the recipe sets none.
+        quick_share: The fraction of a `quick` recipe's steps that are run.
     """
 
     benchmark: str
@@ -30,8 +29,8 @@ class ProtocolData:
     """A benchmark at K shots, under the user's rules. It reads no data until it is asked for a split.
 
     Attributes:
-        benchmark: What is tested, under the test's rules.
-        source: What is trained on, under the training's rules. It is the same benchmark unless that is cross-domain.
+        benchmark: The benchmark that is tested, under the test's rules.
+        source: The one that is trained on, under the training's rules. It differs only in cross-domain protocols.
         supports: The labels of test supports: `dense`, `bbox` or `scribble`.
     """
 
@@ -47,9 +46,9 @@ class ProtocolData:
     ) -> None:
         self.shots, self.supports = shots, supports
         source = benchmark.source or benchmark
-        self._defaults = benchmark.rules, source.rules
-        self.benchmark = benchmark.under(_rules(benchmark, {**overrides, **test_overrides}, unless_for=source))
-        self.source = source.under(_rules(source, overrides, unless_for=benchmark))
+        self._default_rules = benchmark.rules, source.rules
+        self.benchmark = benchmark.with_rules(_merge_rules(benchmark, {**overrides, **test_overrides}, other=source))
+        self.source = source.with_rules(_merge_rules(source, overrides, other=benchmark))
         self.rules, self.data, self.validate = self.benchmark.rules, data, validate
         self.dense_name = f"{benchmark.name}-{self.shots}shot"
         self.name = self.dense_name if self.supports == "dense" else f"{self.dense_name}-{self.supports}"
@@ -67,33 +66,33 @@ class ProtocolData:
 
     @property
     def recipe_context(self) -> RecipeContext:
-        """What its recipes depend on."""
+        """The facts that methods choose their recipes by."""
         source = self.source
         return RecipeContext(source.recipes_of or source.name, self.shots, source.size, source.quick_share)
 
     @cached_property
     def train(self) -> Index:
-        """The training split."""
+        """The index of the training split."""
         return Index.of(self.source.split(self.data, "train"), skip=self.rules.unpaired == "skip")
 
     @cached_property
     def test(self) -> Index:
-        """The split that episodes are scored on."""
+        """The index of the split that episodes are scored on: the training split under `--validate`."""
         if self.validate:
             return self.train
         return Index.of(self.benchmark.split(self.data, "test"), skip=self.rules.unpaired == "skip")
 
     @property
     def test_changes(self) -> dict[str, Any]:
-        """The rules that the user changed, of those that move the test."""
-        changed = self.rules.changes_from(self._defaults[0])
+        """The rules that the user changed and that affect the test."""
+        changed = self.rules.changes_from(self._default_rules[0])
         return {key: value for key, value in changed.items() if key not in self.rules.TRAINING_ONLY}
 
     @property
     def training_changes(self) -> dict[str, Any]:
-        """The rules that set a training apart from what the test's rules imply, as `--set` takes them."""
+        """The changed training rules that `test_changes` does not already imply, keyed as `--set` takes them."""
         rules, tested = self.source.rules, self.test_changes
-        changed = rules.changes_from(self._defaults[1])
+        changed = rules.changes_from(self._default_rules[1])
         return {
             f"protocol.{key}": value
             for key, value in changed.items()
@@ -102,8 +101,8 @@ class ProtocolData:
 
     @property
     def test_only_changes(self) -> dict[str, Any]:
-        """The rules that the user changed for the test alone, of those that would also have moved the training."""
-        trained = self.source.rules.changes_from(self._defaults[1])
+        """The rules that the user changed for the test alone, among those that can also affect training."""
+        trained = self.source.rules.changes_from(self._default_rules[1])
         return {
             f"test.protocol.{key}": value
             for key, value in self.test_changes.items()
@@ -111,13 +110,13 @@ class ProtocolData:
         }
 
     def fold_numbers(self, chosen: Sequence[int]) -> list[int]:
-        """The chosen folds, once each; all of them if none is chosen."""
+        """Returns the chosen folds without repeats, or all folds if none is chosen."""
         return list(dict.fromkeys(chosen or range(len(self.source.folds))))
 
 
-def _rules(benchmark: Benchmark, overrides: Mapping[str, Any], *, unless_for: Benchmark) -> Rules:
-    """The benchmark's rules after the overrides, leaving out those that only the other benchmark has."""
-    kind = type(benchmark.rules)
-    foreign = type(unless_for.rules).model_fields.keys() - kind.model_fields.keys()
-    own = {key: value for key, value in overrides.items() if key not in foreign}
-    return kind.parse({**dict(benchmark.rules), **own}, spell="protocol.{}".format)
+def _merge_rules(benchmark: Benchmark, overrides: Mapping[str, Any], *, other: Benchmark) -> Rules:
+    """Returns the benchmark's rules with the overrides applied, except those that only the `other` benchmark has."""
+    rules_class = type(benchmark.rules)
+    other_only = type(other.rules).model_fields.keys() - rules_class.model_fields.keys()
+    applicable = {key: value for key, value in overrides.items() if key not in other_only}
+    return rules_class.parse({**dict(benchmark.rules), **applicable}, spell="protocol.{}".format)

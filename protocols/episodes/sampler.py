@@ -1,7 +1,7 @@
 """Draws episodes.
 
-An episode is a pure function of the data, the rules, a stream's name and its number. So a longer list starts with a
-shorter one, and training resumes anywhere.
+An episode is a pure function of the data, the rules, a stream's name and its number. So a shorter list is a prefix
+of a longer one, and training can resume at any step.
 """
 
 from collections import Counter
@@ -21,28 +21,28 @@ class Cycle:
         self._current: tuple[int, list[str]] = (-1, [])
 
     def __getitem__(self, number: int) -> str:
-        lap, place = divmod(number, len(self.names))
+        lap, index = divmod(number, len(self.names))
         if self._current[0] != lap:
             self._current = lap, list(shuffled(self.names, f"{self.stream}/lap/{lap}"))
-        return self._current[1][place]
+        return self._current[1][index]
 
 
 class Sampler:
-    """Episodes of some classes among some images.
+    """Draws episodes of the given classes from the given images.
 
     Args:
         areas: The pixels of each class in each image.
         classes: The classes to draw.
         shots: K.
-        rules: The area rule and the sampler.
-        scene: Gives a key that an image shares with those that may not go with it as a query.
-        content: Gives a key that an image shares with its copies, of which an episode takes only one.
+        rules: The protocol's rules, of which `min_area` and `sampler` apply.
+        scene_of: Returns an image's scene key. No other image of an episode has the same one as its query.
+        content_of: Returns a key that an image shares with its copies. An episode takes only one of them.
 
     Attributes:
-        pools: For each class, the images that pass the area rule, and so can support it.
-        scarce: The classes with too few of them for a query and K supports. They draw no episode.
+        pools: For each class, the images with at least `min_area` pixels of it, which can be its supports.
+        scarce: The classes with too few such images for a query and K supports. They draw no episode.
         classes: The other classes.
-        queries: The images that pass the area rule for one of those.
+        queries: The images in the pools of those other classes.
     """
 
     def __init__(
@@ -51,10 +51,11 @@ class Sampler:
         classes: Sequence[int],
         shots: int,
         rules: Rules,
-        scene: Callable[[str], str] = str,
-        content: Callable[[str], str] = str,
+        scene_of: Callable[[str], str] = str,
+        content_of: Callable[[str], str] = str,
     ) -> None:
-        self.areas, self.shots, self.rules, self.scene, self.content = areas, shots, rules, scene, content
+        self.areas, self.shots, self.rules = areas, shots, rules
+        self.scene_of, self.content_of = scene_of, content_of
         self.names = sorted(areas)
         self.pools: dict[int, list[str]] = {label: [] for label in sorted(classes)}
         for name in self.names:
@@ -66,12 +67,12 @@ class Sampler:
         self.queries = sorted({name for label in self.classes for name in self.pools[label]})
 
     def most_shots(self, label: int) -> int:
-        """The supports that every query of the class can have."""
-        pool = {self.content(name): name for name in self.pools[label]}.values()
-        return len(pool) - max(Counter(map(self.scene, pool)).values(), default=0)
+        """Returns the largest number of supports that every query of the class can have."""
+        pool = {self.content_of(name): name for name in self.pools[label]}.values()
+        return len(pool) - max(Counter(map(self.scene_of, pool)).values(), default=0)
 
     def episodes(self, stream: str, numbers: range) -> Iterator[Episode]:
-        """Those episodes of the named stream. With more shots, they keep their queries and first supports."""
+        """Yields the stream's episodes with these numbers. More shots keep the same queries and first supports."""
         cycle, drawable = Cycle(self.queries, stream), set(self.classes)
         for number in numbers:
             seed = draw_seed(stream, number)
@@ -81,18 +82,18 @@ class Sampler:
             else:
                 label = self.classes[number % len(self.classes)]
                 query = next(shuffled(self.pools[label], f"{seed}/query"))
-            others = self._others(self.pools[label], query, f"{seed}/supports")
+            others = self._draw_others(self.pools[label], query, f"{seed}/supports")
             yield Episode(label, query, tuple(islice(others, self.shots)), seed)
 
     def unlabelled(self, episode: Episode, count: int, source: str) -> list[str]:
-        """Up to `count` other images, from those of the episode's `class` or from the whole `split`."""
+        """Returns up to `count` images outside the episode, from the `source`: its `class` or the whole `split`."""
         pool = self.pools[episode.class_id] if source == "class" else self.names
-        others = self._others(pool, episode.query, f"{episode.seed}/unlabelled", episode.supports)
+        others = self._draw_others(pool, episode.query, f"{episode.seed}/unlabelled", episode.supports)
         return list(islice(others, count))
 
-    def _others(self, pool: Sequence[str], query: str, seed: str, taken: Sequence[str] = ()) -> Iterator[str]:
-        own, used = self.scene(query), set(map(self.content, taken))
+    def _draw_others(self, pool: Sequence[str], query: str, seed: str, taken: Sequence[str] = ()) -> Iterator[str]:
+        query_scene, used = self.scene_of(query), set(map(self.content_of, taken))
         for name in shuffled(pool, seed):
-            if self.scene(name) != own and self.content(name) not in used:
-                used.add(self.content(name))
+            if self.scene_of(name) != query_scene and self.content_of(name) not in used:
+                used.add(self.content_of(name))
                 yield name

@@ -1,4 +1,4 @@
-"""A benchmark made from a user's description."""
+"""A benchmark built from a user's YAML file or mmsegmentation config."""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -27,62 +27,64 @@ class CustomBenchmark(Benchmark):
     """The benchmark that a YAML file, or an mmsegmentation config, describes.
 
     Args:
-        file: The description. Its paths start at its own folder.
-        data: Where else they may start.
+        file: The description. Its relative paths are looked up in its own folder first.
+        data: The folder in which they are looked up next.
     """
 
     def __init__(self, file: Path, data: Path) -> None:
-        self.file, self.described = file, Description.of(file)
-        described = self.described
-        places = [start / Path(plain_name(described.root)).expanduser() for start in (file.parent, data)]
-        self._sources = Sources(places, published=described.like == "coco")
-        self.name = described.name or file.stem
-        self.title, self.dataset, self.recipes_of = described.title or self.name, "own", "own"
-        with self._naming_the_file():
-            like: Benchmark | None = BENCHMARKS.get(described.like)() if described.like else None
-            if like:
-                self.dataset = self.recipes_of = str(described.like)
-                self.episodes, self.size = like.episodes, like.size
-            self.episodes, self.size = described.episodes or self.episodes, described.size or self.size
-            inherited = {key: value for key, value in (like.rules if like else ()) if key in Rules.model_fields}
-            self.rules = Rules.parse(inherited | described.rules, spell="rules.{}".format)
-            classes, self._label_map = self._read_classes(like)
-            if not classes:
+        self.file = file
+        self.description = description = Description.of(file)
+        self._exif: Any = description.exif or "check"
+        roots = [start / Path(plain_name(description.root)).expanduser() for start in (file.parent, data)]
+        self._sources = Sources(roots, published=description.like == "coco")
+        self.name = description.name or file.stem
+        self.title, self.dataset, self.recipes_of = description.title or self.name, "own", "own"
+        with self._prefix_errors_with_file():
+            parent: Benchmark | None = BENCHMARKS.get(description.like)() if description.like else None
+            if parent:
+                self.dataset = self.recipes_of = str(description.like)
+                self.episodes, self.size = parent.episodes, parent.size
+            self.episodes, self.size = description.episodes or self.episodes, description.size or self.size
+            inherited = {key: value for key, value in (parent.rules if parent else ()) if key in Rules.model_fields}
+            self.rules = Rules.parse(inherited | description.rules, spell="rules.{}".format)
+            self.classes, self._label_map = self._read_classes(parent)
+            if not self.classes:
                 raise UserError("No class is named or found. Check the labels, or add 'classes'.")
-            self.classes, self.folds = classes, like.folds if like and not described.folds else self._folds(classes)
-        self.definition = digest([self.name, self.title, list(classes.items()), self.folds, self.rules.non_defaults()])
+            self.folds = parent.folds if parent and not description.folds else self._make_folds()
+        self.definition = digest(
+            [self.name, self.title, [*self.classes.items()], self.folds, self.rules.non_defaults()]
+        )
 
     def split(self, data: Path, part: Part) -> Split:
-        """The split that the file names, or else its share of all the images."""
-        with self._naming_the_file():
-            if self.described.mmseg:
-                return self._masks(*self._mmseg.files(part, skip=self.rules.unpaired == "skip"))
-            if files := self.described.files(part):
-                return self._split(files)
-            if self.described.train or self.described.test:
+        """Returns the split that the file describes, or else this part's share of all the images."""
+        with self._prefix_errors_with_file():
+            if self.description.mmseg:
+                return self._mask_split(*self._mmseg.files(part, skip=self.rules.unpaired == "skip"))
+            if files := self.description.files(part):
+                return self._section_split(files)
+            if self.description.train or self.description.test:
                 raise NoData(f"There is no '{part}' section, which this run needs. Add one.")
-            whole = self._split(self.described)
-        index = Index.of(whole, skip=self.rules.unpaired == "skip")
+            all_images = self._section_split(self.description)
+        index = Index.of(all_images, skip=self.rules.unpaired == "skip")
         scenes = self.scenes(index.areas)
-        tested = held_out(index, scenes, self.described.test_share, self.described.split_seed)
+        test_names = held_out(index, scenes, self.description.test_share, self.description.split_seed)
         if scenes:
-            log_once(
-                f"The split keeps each of the {len({*scenes.values()}):,} scenes in the images' names on one side."
-            )
-        if not (names := [name for name in index.areas if (name in tested) == (part == "test")]):
+            count = len(set(scenes.values()))
+            log_once(f"The split keeps each of the {count:,} scenes in the images' names on one side.")
+        if not (names := [name for name in index.areas if (name in test_names) == (part == "test")]):
             raise NoData(
                 f"{self.file}: No image is left for the '{part}' split, which takes whole scenes. Add images, change "
                 "'test_share', or give 'train' and 'test' sections."
             )
-        return replace(whole, files={name: whole.files[name] for name in names})
+        return replace(all_images, files={name: all_images.files[name] for name in names})
 
     def scenes(self, names: Collection[str]) -> Mapping[str, str]:
-        """Returns the scenes that the file's `scene` key finds in the names, or else those of known tiling tools."""
-        with self._naming_the_file():
-            return scenes_of(names, self.described.scene)
+        """Returns each image's scene, parsed from its name by the file's `scene` key or as tiling tools write it."""
+        with self._prefix_errors_with_file():
+            return scenes_of(names, self.description.scene)
 
     @contextmanager
-    def _naming_the_file(self) -> Iterator[None]:
+    def _prefix_errors_with_file(self) -> Iterator[None]:
         try:
             yield
         except UserError as error:
@@ -90,60 +92,56 @@ class CustomBenchmark(Benchmark):
 
     @cached_property
     def _mmseg(self) -> MmsegData:
-        return MmsegData(self._sources.path("mmseg", self.described.mmseg), [*self._sources.places, Path()])
+        return MmsegData(self._sources.path("mmseg", self.description.mmseg), [*self._sources.roots, Path()])
 
-    def _split(self, files: Files) -> Split:
+    def _section_split(self, files: Files) -> Split:
         folder, pairs = self._sources.pairs(files, skip=self.rules.unpaired == "skip")
         if files.annotations:
-            instances, exif = self._sources.instances(files), self._exif
-            return InstanceSplit(self.dataset, folder, pairs, self.classes, {}, instances, exif=exif)
-        return self._masks(folder, pairs)
+            instances = self._sources.instances(files)
+            return InstanceSplit(self.dataset, folder, pairs, self.classes, {}, instances, exif=self._exif)
+        return self._mask_split(folder, pairs)
 
-    def _masks(self, folder: Path, pairs: Pairs) -> Split:
+    def _mask_split(self, folder: Path, pairs: Pairs) -> Split:
         return Split(self.dataset, folder, pairs, self.classes, {}, meaning=self._label_map, exif=self._exif)
 
-    @property
-    def _exif(self) -> Any:
-        return self.described.exif or "check"
-
-    def _read_classes(self, like: Benchmark | None) -> tuple[Mapping[int, str], LabelMap | None]:
-        """Returns the name of each class id, and what the masks' values mean if there are masks."""
-        described = self.described
-        if described.mmseg:
+    def _read_classes(self, parent: Benchmark | None) -> tuple[Mapping[int, str], LabelMap | None]:
+        """Returns the name of each class id, and the label map of the masks if there are any."""
+        description = self.description
+        if description.mmseg:
             return mask_meaning.label_map(self._mmseg.meaning)
-        sections = [files for part in ("train", "test") if (files := described.files(part))] or [described]
+        sections = [files for part in ("train", "test") if (files := description.files(part))] or [description]
         if any(sum(map(bool, (files.masks, files.annotations, files.list))) > 1 for files in sections):
             raise UserError("Only one of 'masks', 'annotations' and 'list' can give the labels. Remove the others.")
-        if like and described.classes:
+        if parent and description.classes:
             raise UserError("'like' brings its own classes. Remove 'classes' or 'like'.")
-        found = dict.fromkeys(
-            name for each in sections if each.annotations for name in self._sources.instances(each).categories
+        categories = dict.fromkeys(
+            name for files in sections if files.annotations for name in self._sources.instances(files).categories
         )
-        if like:
-            if strays := [name for name in found if name not in like.classes.values()]:
-                raise unknown(f"{described.like} class", strays[0], like.classes.values())
-            return like.classes, LabelMap.of(list(like.classes), like.colours)
+        if parent:
+            if unmatched := [name for name in categories if name not in parent.classes.values()]:
+                raise unknown(f"{description.like} class", unmatched[0], parent.classes.values())
+            return parent.classes, LabelMap.of(list(parent.classes), parent.colours)
         masks = sorted({mask for files in sections if not files.annotations for mask in self._sources.masks(files)})
         if masks:
-            classes, label_map = mask_meaning.decide(masks, described.classes or ())
+            classes, label_map = mask_meaning.decide(masks, description.classes or ())
         else:
-            declared = mask_meaning.class_names(mask_meaning.declared_meaning(described.classes or ()))
-            classes, label_map = number_classes(declared or list(found)), None
-        strays = [name for name in classes.values() if name not in found]
-        if found and strays and not (masks and described.classes):
-            raise unknown("category", strays[0], found)
+            declared = mask_meaning.class_names(mask_meaning.declared_meaning(description.classes or ()))
+            classes, label_map = number_classes(declared or list(categories)), None
+        unmatched = [name for name in classes.values() if name not in categories]
+        if categories and unmatched and not (masks and description.classes):
+            raise unknown("category", unmatched[0], categories)
         return classes, label_map
 
-    def _folds(self, classes: Mapping[int, str]) -> Folds:
-        folds = self.described.folds or min(3, len(classes))
+    def _make_folds(self) -> Folds:
+        folds = self.description.folds or min(3, len(self.classes))
         if isinstance(folds, int):
-            if folds > len(classes):
-                raise UserError(f"There are only {len(classes)} classes for {folds} folds. Give fewer folds.")
-            return divide(list(classes), folds)
-        by_name = {name: label for label, name in classes.items()}
+            if folds > len(self.classes):
+                raise UserError(f"There are only {len(self.classes)} classes for {folds} folds. Give fewer folds.")
+            return divide(list(self.classes), folds)
+        by_name = {name: label for label, name in self.classes.items()}
         names = [name for fold in folds for name in fold]
-        if strays := [name for name in names if name not in by_name]:
-            raise unknown("class", strays[0], by_name)
+        if unmatched := [name for name in names if name not in by_name]:
+            raise unknown("class", unmatched[0], by_name)
         if not all(folds) or len(set(names)) < len(names):
             raise UserError("A fold is empty, or a class is in two folds. List each tested class once.")
         return tuple(tuple(sorted(by_name[name] for name in fold)) for fold in folds)

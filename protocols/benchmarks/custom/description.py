@@ -10,13 +10,13 @@ from registry.records import Record
 
 
 class Files(Record):
-    """Where some images and their labels lie.
+    """The paths of a set of images and their labels.
 
     Attributes:
-        images: Their folder.
+        images: The folder of images.
         masks: The folder of masks with the same names.
         mask_suffix: What a mask's name has before its extension that its image's lacks, such as `_mask`.
-        image_suffix: Likewise for an image.
+        image_suffix: What an image's name has before its extension that its mask's lacks.
         annotations: A COCO instances file, in place of masks.
         list: A file with the paths of an image and its mask on each line, in place of the folders.
         names: A file with an image's name on each line, to use only those.
@@ -55,16 +55,16 @@ class Description(Files):
 
     @classmethod
     def of(cls, file: Path) -> "Description":
-        """Reads the file. A Python file is taken for an mmsegmentation config."""
+        """Reads a YAML description. A Python file is treated as an mmsegmentation config."""
         return cls(mmseg=file.name) if file.suffix.lower() == ".py" else read_record(cls, file)
 
     @classmethod
     def _from_text(cls, key: str, value: Any) -> Any:
-        # A number of folds is no list, and `scene: none` is a value.
+        # `folds: 3` is not a list of one item, and `scene: none` does not mean None.
         return value if key in ("folds", "scene") else super()._from_text(key, value)
 
     def files(self, part: Literal["train", "test"]) -> Files | None:
-        """The split's own keys, over those at the top; None if it has no section."""
-        if (own := getattr(self, part)) is None:
+        """Returns the split's section, with the top-level keys as defaults; None if it has no section."""
+        if (section := getattr(self, part)) is None:
             return None
-        return Files(**{key: getattr(self, key) for key in Files.model_fields} | own.non_defaults())
+        return Files(**{key: getattr(self, key) for key in Files.model_fields} | section.non_defaults())
