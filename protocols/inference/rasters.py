@@ -1,4 +1,4 @@
-"""An image of any size, depth and number of bands, read by window as 8-bit RGB."""
+"""Reads an image of any size, bit depth and number of bands, window by window, as 8-bit RGB."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -30,15 +30,15 @@ class Window(NamedTuple):
 
     @property
     def slices(self) -> tuple[slice, slice]:
-        """Its rows and columns."""
+        """The slices of its rows and its columns."""
         return slice(self.top, self.top + self.height), slice(self.left, self.left + self.width)
 
 
 class Reading(Record):
-    """How samples become colours.
+    """Options for converting a raster's samples to 8-bit RGB.
 
     Attributes:
-        bands: Those to show as red, green and blue, from 1; or the one to show as grey.
+        bands: The three bands to show as red, green and blue, or the one to show as grey, counting from 1.
         range: The values that become black and white. By default, 8-bit samples stay as they are, and each band of a
             deeper image is stretched between its 2nd and 98th percentiles.
     """
@@ -48,47 +48,44 @@ class Reading(Record):
 
 
 class Raster(ABC):
-    """Pixels, and which of them hold data.
+    """An image that is read by window, with a mask of the pixels that hold data.
 
     Attributes:
-        name: For messages.
+        name: Its name in messages.
         shape: Its height and width.
-        geo: What rasterio needs to place another file on the same ground; empty if it has no place.
+        geo: The georeferencing that rasterio needs to write an aligned file; empty if it has none.
     """
 
     def __init__(self, name: str, shape: tuple[int, int], reading: Reading, depth: np.dtype) -> None:
         self.name, self.shape, self.geo = name, shape, dict[str, Any]()
-        self._range, self._plain = reading.range, depth == np.uint8 and reading.range is None
+        self._range, self._unstretched = reading.range, depth == np.uint8 and reading.range is None
         if reading.range and reading.range[0] >= reading.range[1]:
             raise UserError("--range takes the value of black, then a higher one for white. Swap them.")
 
     @property
     def whole(self) -> Window:
-        """All of it."""
+        """The window that covers the whole image."""
         return Window(0, 0, *self.shape)
 
     def read(self, window: Window, longest: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """`(H, W, 3)` uint8 pixels, black where the `(H, W)` bool is false; shrunk to the `longest` side, if any."""
+        """Returns `(H, W, 3)` uint8 pixels and `(H, W)` bool validity, at most `longest` a side. No data is black."""
         samples, present = self._valid_samples(window, longest)
         valid = np.asarray(present.any(axis=-1))
-        if not self._plain:
-            low, high = self._limits
-            samples = (
-                np.nan_to_num((samples.astype(np.float32) - low) * (255 / (high - low))).clip(0, 255) + 0.5
-            ).astype(np.uint8)
-        return np.ascontiguousarray(
-            np.broadcast_to(samples * (valid[..., None] if self._plain else present), (*valid.shape, 3))
-        ), valid
+        if not self._unstretched:
+            low, high = self._stretch_limits
+            stretched = np.nan_to_num((samples.astype(np.float32) - low) * (255 / (high - low)))
+            samples = (stretched.clip(0, 255) + 0.5).astype(np.uint8)
+        pixels = samples * (valid[..., None] if self._unstretched else present)
+        return np.ascontiguousarray(np.broadcast_to(pixels, (*valid.shape, 3))), valid
 
     def _valid_samples(self, window: Window, longest: int | None) -> tuple[np.ndarray, np.ndarray]:
         scale = min(1, (longest or MAX_SIDE) / max(window.height, window.width))
-        samples, present = self._samples(
-            window, (max(1, round(window.height * scale)), max(1, round(window.width * scale)))
-        )
+        shape = max(1, round(window.height * scale)), max(1, round(window.width * scale))
+        samples, present = self._read_samples(window, shape)
         return samples, present & np.isfinite(samples) if samples.dtype.kind == "f" else present
 
     @cached_property
-    def _limits(self) -> tuple[np.ndarray, np.ndarray]:
+    def _stretch_limits(self) -> tuple[np.ndarray, np.ndarray]:
         if self._range:
             return np.float32(self._range[:1]), np.float32(self._range[1:])  # type: ignore[arg-type,return-value]
         samples, present = (np.moveaxis(array, 2, 0) for array in self._valid_samples(self.whole, 1024))
@@ -97,7 +94,7 @@ class Raster(ABC):
         return low, np.where(high > low, high, low + 1)
 
     @abstractmethod
-    def _samples(self, window: Window, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+    def _read_samples(self, window: Window, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
         """Returns the window's one or three bands at that shape, and where each of them holds data."""
 
 
@@ -109,10 +106,10 @@ class ArrayRaster(Raster):
             raise UserError(f"{name} has the shape {samples.shape} and the type {samples.dtype}. Give (H, W, 3) RGB.")
         super().__init__(name, (samples.shape[0], samples.shape[1]), reading, samples.dtype)
         samples = np.atleast_3d(samples)
-        bands = _chosen_bands(name, samples.shape[2], reading, ())
+        bands = _choose_bands(name, samples.shape[2], reading, ())
         self.samples = samples if bands == list(range(1, samples.shape[2] + 1)) else samples[..., np.array(bands) - 1]
 
-    def _samples(self, window: Window, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+    def _read_samples(self, window: Window, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
         samples = self.samples[window.slices]
         if shape != samples.shape[:2]:
             samples = samples if samples.dtype in (np.uint8, np.uint16) else samples.astype(np.float32)
@@ -128,10 +125,10 @@ class TiffRaster(Raster):
         if max(self.shape) > MAX_SIDE:
             raise UserError(f"{self.name} has a side of more than {MAX_SIDE:,} pixels. Cut it into parts.")
         self.dataset, roles = dataset, [role.name for role in dataset.colorinterp]
-        self.bands = _chosen_bands(self.name, dataset.count, reading, roles)
+        self.bands = _choose_bands(self.name, dataset.count, reading, roles)
         self.palette = None
         if roles == ["palette"]:
-            self.palette, self._plain = np.array(list(dataset.colormap(1).values()), np.uint8)[:, :3], True
+            self.palette, self._unstretched = np.array(list(dataset.colormap(1).values()), np.uint8)[:, :3], True
         points, points_crs = dataset.gcps
         if dataset.crs or not dataset.transform.is_identity:
             self.geo = {"crs": dataset.crs, "transform": dataset.transform}
@@ -139,18 +136,19 @@ class TiffRaster(Raster):
             self.geo = {"crs": points_crs or require("rasterio", "geo").CRS(), "gcps": points}
         self.geo |= {"rpcs": dataset.rpcs} if dataset.rpcs else {}
 
-    def _samples(self, window: Window, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
-        spans = tuple((each.start, each.stop) for each in window.slices)
-        place = {"indexes": self.bands, "window": spans, "out_shape": (len(self.bands), *shape)}
+    def _read_samples(self, window: Window, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+        spans = tuple((span.start, span.stop) for span in window.slices)
+        request = {"indexes": self.bands, "window": spans, "out_shape": (len(self.bands), *shape)}
         with naming_errors(self.name):
-            samples, masks = (read(**place).transpose(1, 2, 0) for read in (self.dataset.read, self.dataset.read_masks))
+            samples = self.dataset.read(**request).transpose(1, 2, 0)
+            masks = self.dataset.read_masks(**request).transpose(1, 2, 0)
         samples = samples if self.palette is None else self.palette[samples[..., 0]]
         return samples, np.broadcast_to(masks > 0, samples.shape)
 
 
 @contextmanager
 def opened(image: Path | np.ndarray, reading: Reading) -> Iterator[Raster]:
-    """The raster of a file or of an array."""
+    """Yields the raster of a file or of an array, and closes the file afterwards."""
     if isinstance(image, np.ndarray):
         yield ArrayRaster("The array", image, reading)
     elif not image.is_file():
@@ -162,7 +160,7 @@ def opened(image: Path | np.ndarray, reading: Reading) -> Iterator[Raster]:
         yield ArrayRaster(str(image), read_image(image, scene=True, deep=True), reading)
 
 
-def _chosen_bands(name: str, count: int, reading: Reading, roles: Any) -> list[int]:
+def _choose_bands(name: str, count: int, reading: Reading, roles: Any) -> list[int]:
     if reading.bands:
         if len(reading.bands) not in (1, 3) or max(reading.bands) > count:
             raise UserError(f"{name} has {count} bands. Give one or three of them as --bands, counting from 1.")

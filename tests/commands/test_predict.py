@@ -103,7 +103,7 @@ def test_a_tiles_edge_leaves_no_seam():
         return np.pad(np.ones((len(images), 56, 56), np.float32), [(0, 0), (4, 4), (4, 4)], constant_values=-1)
 
     raster = ArrayRaster("", np.zeros((200, 300, 3), np.uint8), Reading())
-    strips = tiles.blended(raster, tiles.tile_windows(raster.shape, 64, 0.25), 64, wrong_at_the_edges, 3, print)
+    strips = tiles.blend_tiles(raster, tiles.tile_windows(raster.shape, 64, 0.25), 64, wrong_at_the_edges, 3, print)
     assert np.concatenate(list(strips))[4:-4, 4:-4].all()
 
 
