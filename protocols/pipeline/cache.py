@@ -7,58 +7,60 @@ from registry.method import Features
 
 
 class FeatureCache:
-    """A cache that knows the future, and so evicts what is needed last (Bélády's rule) and drops what is done with.
+    """Holds images' features. It evicts those needed furthest ahead (Bélády's rule), and any after their last use.
 
     Args:
-        budget: Bytes.
-        schedule: The ascending numbers of the batches that need each key. Without one, any key may be needed at any
+        budget: The most bytes to hold.
+        schedule: The ascending indices of the batches that need each key. Without one, any key may be needed at any
             time, and the first to come are kept.
 
     Attributes:
-        batch: The number of the batch in hand.
+        batch: The index of the current batch, which the caller advances.
         size: The bytes held.
     """
 
     def __init__(self, budget: int, schedule: Mapping[Hashable, Sequence[int]] | None = None) -> None:
         self.budget, self.schedule = budget, schedule
         self.batch = self.size = 0
-        self._rows: dict[Hashable, Features] = {}
+        self._features: dict[Hashable, Features] = {}
         self._next_use: dict[Hashable, int] = {}
 
     def get(self, key: Hashable) -> Features | None:
-        """The key's features, if they are held."""
-        row = self._rows.get(key)
-        if row is not None:
-            if (upcoming := self._upcoming(key)) is None:
+        """Returns the key's features, or None if they are not cached."""
+        features = self._features.get(key)
+        if features is not None:
+            if (upcoming := self._next_batch(key)) is None:
                 self._drop(key)
             else:
                 self._next_use[key] = upcoming
-        return row
+        return features
 
-    def put(self, key: Hashable, row: Features) -> None:
-        """Keeps one image's features, if they are needed again and sooner than what they would displace."""
-        if (upcoming := self._upcoming(key)) is None or key in self._rows:
+    def put(self, key: Hashable, features: Features) -> None:
+        """Caches one image's features if they are needed again, and sooner than those that they would evict."""
+        if (upcoming := self._next_batch(key)) is None or key in self._features:
             return
-        while self.size + _bytes(row) > self.budget:
+        while self.size + _nbytes(features) > self.budget:
             last = max(self._next_use, key=self._next_use.__getitem__, default=None)
             if last is None or self._next_use[last] <= upcoming:
                 return
             self._drop(last)
-        self._rows[key] = {name: tensor.clone() for name, tensor in row.items()}  # a view would pin its whole batch
+        self._features[key] = {
+            name: tensor.clone() for name, tensor in features.items()
+        }  # a view would pin its whole batch
         self._next_use[key] = upcoming
-        self.size += _bytes(row)
+        self.size += _nbytes(features)
 
-    def _upcoming(self, key: Hashable) -> int | None:
+    def _next_batch(self, key: Hashable) -> int | None:
         if self.schedule is None:
             return 0
         batches = self.schedule.get(key, ())
-        place = bisect_right(batches, self.batch)
-        return batches[place] if place < len(batches) else None
+        index = bisect_right(batches, self.batch)
+        return batches[index] if index < len(batches) else None
 
     def _drop(self, key: Hashable) -> None:
-        self.size -= _bytes(self._rows.pop(key))
+        self.size -= _nbytes(self._features.pop(key))
         del self._next_use[key]
 
 
-def _bytes(row: Features) -> int:
-    return sum(tensor.nbytes for tensor in row.values())
+def _nbytes(features: Features) -> int:
+    return sum(tensor.nbytes for tensor in features.values())

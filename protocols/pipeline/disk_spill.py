@@ -16,7 +16,7 @@ from registry.storage import cache_folder
 
 
 class SpillingCache(FeatureCache):
-    """A cache whose overflow goes, bit for bit, to a nameless file that the system removes however the process ends.
+    """A cache that writes its overflow, bit for bit, to an unnamed file, which is removed however the process ends.
 
     Args:
         budget: Bytes of memory.
@@ -27,33 +27,33 @@ class SpillingCache(FeatureCache):
     def __init__(self, budget: int, disk_budget: int, device: torch.device) -> None:
         super().__init__(budget)
         self.disk_budget, self.device, self.spilled = disk_budget, device, 0
-        self._places: dict[Hashable, dict[str, tuple[int, torch.Size, torch.dtype]]] = {}
+        self._locations: dict[Hashable, dict[str, tuple[int, torch.Size, torch.dtype]]] = {}
 
     def get(self, key: Hashable) -> Features | None:
-        """The key's features, from memory or from disk."""
-        if key not in self._places:
+        """Returns the key's features from memory or from disk, or None if they are in neither."""
+        if key not in self._locations:
             return super().get(key)
-        row = {}
-        for name, (start, shape, dtype) in self._places[key].items():
+        features = {}
+        for name, (start, shape, dtype) in self._locations[key].items():
             tensor = torch.empty(shape, dtype=dtype)
             self._file.seek(start)
-            self._file.readinto(_memory(tensor))  # type: ignore[attr-defined]
-            row[name] = tensor.to(self.device)
-        return row
+            self._file.readinto(_raw_bytes(tensor))  # type: ignore[attr-defined]
+            features[name] = tensor.to(self.device)
+        return features
 
-    def put(self, key: Hashable, row: Features) -> None:
-        """Keeps the features in memory, else on disk, else not at all. A full disk only costs time."""
-        super().put(key, row)
+    def put(self, key: Hashable, features: Features) -> None:
+        """Caches the features in memory, else on disk, else not at all. A full disk only costs time."""
+        super().put(key, features)
         if super().get(key) is not None or not self.disk_budget:
             return
-        places, end = {}, self.spilled
+        locations, end = {}, self.spilled
         with suppress(OSError):
             self._file.seek(end)
-            for name, tensor in row.items():
-                places[name], end = (end, tensor.shape, tensor.dtype), end + tensor.nbytes
-                if end > self.disk_budget or self._file.write(_memory(tensor.cpu().contiguous())) != tensor.nbytes:
+            for name, tensor in features.items():
+                locations[name], end = (end, tensor.shape, tensor.dtype), end + tensor.nbytes
+                if end > self.disk_budget or self._file.write(_raw_bytes(tensor.cpu().contiguous())) != tensor.nbytes:
                     return
-            self._places[key], self.spilled = places, end
+            self._locations[key], self.spilled = locations, end
 
     @cached_property
     def _file(self) -> IO[bytes]:
@@ -64,5 +64,5 @@ class SpillingCache(FeatureCache):
         return file
 
 
-def _memory(tensor: torch.Tensor) -> memoryview:
+def _raw_bytes(tensor: torch.Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data

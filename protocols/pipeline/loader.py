@@ -1,11 +1,10 @@
-"""From names to arrays in a method's frame, in threads that run ahead of the network."""
+"""Reads the images and masks of episodes, and resizes or augments them into a method's frame."""
 
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from protocols.data.splits import Split
-from protocols.episodes.sampler import Sampler
+from protocols.episodes.fold import Fold
 from protocols.pipeline.transforms import Augmentation
 from protocols.runtime.seeding import draw_seed
 from registry.episodes import Episode
@@ -13,12 +12,11 @@ from registry.method import Method, Unlabelled
 
 
 class ImageKey(NamedTuple):
-    """An image in a role. Equal uses give equal features.
+    """Identifies an image as a query, a support or an unlabelled image. Equal keys give equal features.
 
     Attributes:
-        role: Its part in an episode.
-        name: The image.
-        draw: Which augmented view of it.
+        name: The image's name in its split.
+        draw: Seeds its augmentation.
         class_id: The class whose mask goes with it; 0 for none, as for a query in evaluation.
     """
 
@@ -29,12 +27,12 @@ class ImageKey(NamedTuple):
 
     @property
     def view(self) -> tuple[str, int]:
-        """What decides its pixels."""
+        """The name and the draw, which together decide the pixels."""
         return self.name, self.draw
 
 
 class EpisodeKeys(NamedTuple):
-    """An episode, with the use of each of its images."""
+    """An episode, with the key of each of its images."""
 
     episode: Episode
     query: ImageKey
@@ -42,13 +40,13 @@ class EpisodeKeys(NamedTuple):
     unlabelled: tuple[ImageKey, ...]
 
     @property
-    def uses(self) -> tuple[ImageKey, ...]:
-        """All of them."""
+    def images(self) -> tuple[ImageKey, ...]:
+        """The keys of the query, the supports and the unlabelled images."""
         return (self.query, *self.supports, *self.unlabelled)
 
 
 class Sample(NamedTuple):
-    """A use in the frame: `(S, S, 3)` uint8 pixels, the `(S, S)` mask, and the arrays of `inspect_unlabelled`."""
+    """A loaded image: `(S, S, 3)` uint8 pixels and `(S, S)` mask in the frame, and `inspect_unlabelled`'s arrays."""
 
     pixels: np.ndarray
     mask: np.ndarray
@@ -56,41 +54,41 @@ class Sample(NamedTuple):
 
 
 class Loader:
-    """Casts and loads a split's episodes for a method; for training if it has an augmentation."""
+    """Loads a fold's episodes for a method: training episodes if it has an augmentation, else test episodes."""
 
-    def __init__(
-        self,
-        method: Method,
-        split: Split,
-        sampler: Sampler,
-        augmentation: Augmentation | None = None,
-        supports: str = "dense",
-    ) -> None:
-        self.method, self.split, self.sampler, self.supports = method, split, sampler, supports
-        self.training = augmentation is not None
+    def __init__(self, method: Method, fold: Fold, augmentation: Augmentation | None = None) -> None:
+        self.method, self.training = method, augmentation is not None
         self.augmentation = augmentation or Augmentation(method.frame)
+        if self.training:
+            self.split, self.sampler, self.supports = fold.protocol.train.split, fold.train_sampler, "dense"
+        else:
+            self.split, self.sampler, self.supports = (
+                fold.protocol.test.split,
+                fold.test_sampler,
+                fold.protocol.supports,
+            )
 
-    def cast(self, episode: Episode, wanted: Unlabelled) -> EpisodeKeys:
-        """Adds the unlabelled images, and gives each image its own view."""
+    def episode_keys(self, episode: Episode, wanted: Unlabelled) -> EpisodeKeys:
+        """Returns the keys of an episode's images, after drawing its unlabelled images and each augmentation."""
         views = self.augmentation.views
 
-        def use(role: Any, name: str, class_id: int) -> ImageKey:
+        def key(role: Any, name: str, class_id: int) -> ImageKey:
             draw = 0 if views == 1 else draw_seed(episode.seed, name)
             return ImageKey(role, name, draw % views if views else draw, class_id)
 
         unlabelled = self.sampler.unlabelled(episode, wanted.count, wanted.source)
         return EpisodeKeys(
             episode,
-            use("query", episode.query, episode.class_id if self.training else 0),
-            tuple(use("support", name, episode.class_id) for name in episode.supports),
-            tuple(use("unlabelled", name, 0) for name in unlabelled),
+            key("query", episode.query, episode.class_id if self.training else 0),
+            tuple(key("support", name, episode.class_id) for name in episode.supports),
+            tuple(key("unlabelled", name, 0) for name in unlabelled),
         )
 
-    def load(self, use: ImageKey) -> Sample:
-        """Reads an image, and its labels only if the use has a class."""
-        pixels = self.split.image(use.name)
+    def load(self, key: ImageKey) -> Sample:
+        """Reads and augments an image. Its mask is read only if the key has a class, and is otherwise empty."""
+        pixels = self.split.image(key.name)
         mask = np.zeros(pixels.shape[:2], np.uint8)
-        if use.class_id:
-            mask = self.split.mask(use.name, use.class_id, self.supports if use.role == "support" else "dense")
-        pixels, mask = self.augmentation(pixels, mask, use.draw, keep_target=use.role == "support")
-        return Sample(pixels, mask, self.method.inspect_unlabelled(pixels) if use.role == "unlabelled" else {})
+        if key.class_id:
+            mask = self.split.mask(key.name, key.class_id, self.supports if key.role == "support" else "dense")
+        pixels, mask = self.augmentation(pixels, mask, key.draw, keep_target=key.role == "support")
+        return Sample(pixels, mask, self.method.inspect_unlabelled(pixels) if key.role == "unlabelled" else {})

@@ -1,7 +1,7 @@
 """Training augmentations.
 
 Each takes `(H, W, 3)` uint8 pixels and `(H, W)` labels in the original frame, and returns both at the frame's size.
-Its randomness comes from one integer, the draw.
+Its randomness comes from one integer seed, `draw`.
 """
 
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ Pair = tuple[np.ndarray, np.ndarray]
 
 @dataclass(frozen=True)
 class Augmentation:
-    """One of a stage's augmentations.
+    """A training stage's augmentation, chosen by name.
 
     Attributes:
         frame: The network's input.
@@ -35,27 +35,27 @@ class Augmentation:
 
     @property
     def views(self) -> int | None:
-        """How many different views an image has, where they are few enough to cache."""
+        """The number of different views of an image, or None if there are too many to cache."""
         return {"none": 1, "flips": 8}.get(self.name)
 
     def __call__(self, pixels: np.ndarray, labels: np.ndarray, draw: int, *, keep_target: bool) -> Pair:
-        """One view. With `keep_target`, as for a support, it holds some of label 1, unaugmented if need be."""
+        """Returns one view. With `keep_target`, as for a support, it keeps some of label 1, unaugmented if need be."""
         if self.name in ("fptrans", "pfenet"):
-            view = self._published(pixels, labels, np.random.default_rng(draw))
+            view = self._paper_view(pixels, labels, np.random.default_rng(draw))
             if not keep_target or (view[1] == 1).any():
                 return view
             draw = 0
         labels = self.frame.mask(labels) if keep_target else self.frame.labels(labels)
         return _symmetry(self.frame.image(pixels), draw), _symmetry(labels, draw)
 
-    def _published(self, pixels: np.ndarray, labels: np.ndarray, random: np.random.Generator) -> Pair:
+    def _paper_view(self, pixels: np.ndarray, labels: np.ndarray, random: np.random.Generator) -> Pair:
         border = cv2.BORDER_REFLECT_101 if self.name == "fptrans" else cv2.BORDER_CONSTANT
         zoom = random.uniform(*self.scale)
         height, width = (max(1, round(side * zoom)) for side in labels.shape)
         pixels, labels = cv2.resize(pixels, (width, height)), resize_labels(labels, height, width)
         if random.random() < 0.5:
-            turn = cv2.getRotationMatrix2D((width / 2, height / 2), random.uniform(-10, 10), 1)
-            common: dict[str, Any] = {"M": turn, "dsize": (width, height), "borderMode": border}
+            rotation = cv2.getRotationMatrix2D((width / 2, height / 2), random.uniform(-10, 10), 1)
+            common: dict[str, Any] = {"M": rotation, "dsize": (width, height), "borderMode": border}
             pixels = cv2.warpAffine(pixels, flags=cv2.INTER_LINEAR, borderValue=MEAN_COLOUR, **common)
             labels = cv2.warpAffine(labels, flags=cv2.INTER_NEAREST, borderValue=IGNORE, **common)
         if random.random() < 0.5:
@@ -70,7 +70,7 @@ class Augmentation:
         return pixels[window], labels[window]
 
     def _crop(self, labels: np.ndarray, random: np.random.Generator, *, tries: int) -> tuple[slice, slice]:
-        """The first random square that keeps 85 % of label 1, or else the last one tried."""
+        """Returns the first random square that keeps 85 % of label 1, or else the last one tried."""
         size, target = self.frame.size, labels == 1
         for _ in range(tries):
             top, left = (int(random.integers(side - size + 1)) for side in labels.shape)
