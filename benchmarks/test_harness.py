@@ -24,7 +24,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 def write_large_coco(root, count):
-    """As COCO has them: seven polygons of 30 vertices an image. The images are 320 × 240, and are links to a few."""
+    """Writes a COCO-like data set: seven polygons of 30 vertices an image, and 320 × 240 images that link to a few."""
     random, turn = np.random.RandomState(0), np.linspace(0, 2 * np.pi, 30, endpoint=False)
     photos = [layouts.photo(root / f"{number}.jpg", np.zeros((240, 320), np.uint8)) for number in range(4)]
     (root / "val2014").mkdir()
@@ -37,7 +37,7 @@ def write_large_coco(root, count):
         for number in range(7 * count):
             ring = random.uniform(50, 190, 2) + random.uniform(10, 50) * np.stack([np.cos(turn), np.sin(turn)], axis=1)
             shape = {"id": number, "image_id": number // 7, "category_id": random.randint(1, 81), "iscrowd": 0}
-            file.write("," * (number > 0) + json.dumps(shape | {"segmentation": [ring.round(2).ravel().tolist()]}))
+            file.write(("," if number else "") + json.dumps(shape | {"segmentation": [ring.round(2).ravel().tolist()]}))
         file.write("]}")
 
 
@@ -64,8 +64,8 @@ def test_preparing(side, timed, tmp_path):
     palette = np.array(list(isaid.COLOURS), np.uint8)
     for number in range(4):
         pixels, labels = (
-            np.tile(each, (side // 125, side // 125, 1)[: each.ndim])
-            for each in synthetic_scenes.scene(number, stream=0)
+            np.tile(array, (side // 125, side // 125, 1)[: array.ndim])
+            for array in synthetic_scenes.scene(number, stream=0)
         )
         layouts.save(tmp_path / f"raw/val/P{number}.png", pixels[:side, :side])
         layouts.save(tmp_path / f"raw/val/P{number}{isaid.MASK_SUFFIX}.png", palette[labels[:side, :side] % 255])
@@ -93,7 +93,7 @@ def test_tables(count, intervals, timed, tmp_path):
         template.model_copy(update={"identity": str(number), "model": model, "protocol": protocol}).save(
             tmp_path / f"results/{number}.json"
         )
-    case = f"{count:,} files" + ", with intervals" * intervals
+    case = f"{count:,} files, with intervals" if intervals else f"{count:,} files"
     timed(
         "tables, a result of 1,000 episodes",
         case,

@@ -37,8 +37,8 @@ def prepared(request):
 
 
 def evaluation(job, network, hardware, precision="fp32", limit=None):
-    """The work from the first image read to the last count, with an empty cache. A GPU loads its kernels before."""
-    episodes = [episode for each in job.lists for episode in each.episodes][:limit]
+    """Returns the work to time: from the first image read to the last count, with an empty cache and a warm GPU."""
+    episodes = [episode for listed in job.lists for episode in listed.episodes][:limit]
     if hardware.device.type != "cpu":
         list(evaluate(network, job.fold, episodes[: hardware.batch_for(network.frame.size)], hardware, precision))
     return lambda: sum(map(len, evaluate(network, job.fold, episodes, hardware, precision)))
@@ -71,13 +71,13 @@ def test_other_protocols(method, name, size, prepared, timed):
 def test_training(method, precision, prepared, timed):
     job, network, hardware = prepared(method, **{"train.precision": precision})
     stage, steps = job.config.stages[-1].stage, 2 if hardware.device.type == "cpu" else 20
-    dataset = train_dataset(network, job.fold, stage, 0, hardware)
-    trainer, items = Trainer(dataset), iter(dataset.items(range(2 * steps * stage.batch)))
+    dataset = train_dataset(network, job.fold, stage, 0)
+    trainer, items = Trainer(network, dataset, hardware), iter(dataset.items(range(2 * steps * stage.batch)))
 
     def train(count):
         with thread_pool(hardware.workers) as pool:
             batches = (list(islice(items, stage.batch)) for _ in range(count))
-            for batch in prefetch(pool, batches, dataset.needs, dataset.load):
+            for batch in prefetch(pool, batches, dataset.image_keys, dataset.load):
                 trainer.train_step(*batch)
         return count * stage.batch
 

@@ -16,23 +16,30 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from protocols import checkpoints
+from protocols.checkpoints import CheckpointDir
+from protocols.pipeline.cache import FeatureCache
+from protocols.pipeline.disk_spill import SpillingCache
+from protocols.pipeline.encoder import EpisodeEncoder, to_device, to_images
 from protocols.runtime import distributed
 from protocols.runtime.console import progress
+from protocols.runtime.device import Hardware
 from protocols.runtime.parallel import chunks, prefetch, thread_pool
 from protocols.runtime.seeding import draw_seed
 from protocols.training.datasets import TrainDataset
 from registry import UserError
+from registry.method import Method, Target
 from registry.storage import discard_partial, write_text
 
 SNAPSHOT_SECONDS = 60.0
 
 
 class ResumeState(checkpoints.Header):
-    """The header of a snapshot.
+    """The metadata of a snapshot, from which training resumes.
 
     Attributes:
         step: Steps taken.
@@ -46,21 +53,20 @@ class ResumeState(checkpoints.Header):
 
 
 class Trainer:
-    """The state of one stage's training. Each process takes its share of a batch, unless it is `alone`."""
+    """Trains a network on one stage's data set. Each process takes a shard of every batch, unless it is `alone`."""
 
-    def __init__(self, dataset: TrainDataset, *, alone: bool = False) -> None:
-        self.shared = distributed.WORLD_SIZE > 1 and not alone
-        if dataset.stage.batch < distributed.WORLD_SIZE:
+    def __init__(self, network: Any, dataset: TrainDataset, hardware: Hardware, *, alone: bool = False) -> None:
+        self.network, self.dataset, self.stage, self.hardware = network, dataset, dataset.stage, hardware
+        self.data_parallel = distributed.WORLD_SIZE > 1 and not alone
+        if self.stage.batch < distributed.WORLD_SIZE:
             raise UserError(
-                f"A batch of {dataset.stage.batch} cannot be shared between "
-                f"{distributed.WORLD_SIZE} processes. Start fewer, or "
-                "raise train.batch."
+                f"A batch of {self.stage.batch} cannot be shared between {distributed.WORLD_SIZE} processes. Start "
+                "fewer, or raise train.batch."
             )
-        self.dataset, self.network, self.stage = dataset, dataset.network, dataset.stage
-        self.hardware = dataset.hardware
+        self.encoder = _episode_encoder(network, dataset, hardware) if isinstance(network, Method) else None
         self.steps = self.stage.length(dataset.images)
         self.precision = self.hardware.training_precision(self.stage.precision)
-        if self.shared and len(precisions := set(distributed.gather(self.precision))) > 1:
+        if self.data_parallel and len(precisions := set(distributed.gather(self.precision))) > 1:
             raise UserError(f"The processes' devices train in {' and '.join(sorted(precisions))}. Set train.precision.")
         self.scaler = torch.GradScaler(self.hardware.device.type, enabled=self.precision == "fp16")
         self.optimiser = self._optimiser()
@@ -68,8 +74,8 @@ class Trainer:
         self.best_state: dict[str, Tensor] = {}
         self.log: list[dict[str, Any]] = []
 
-    def train_step(self, items: Sequence[Any], loaded: Mapping[Any, Any]) -> dict[str, float]:
-        """Takes one step on this process's items of a batch, and returns its loss terms."""
+    def train_step(self, items: Sequence[Any], samples: Mapping[Any, Any]) -> dict[str, float]:
+        """Takes one optimiser step on this process's items of a batch, given their images, and returns each loss."""
         self.network.train()
         torch.manual_seed(draw_seed(self.dataset.stream, "dropout", self.step) + distributed.RANK)
         rate = self.stage.rate(self.step, self.steps)
@@ -77,14 +83,14 @@ class Trainer:
             group["lr"] = rate * group["factor"]
         totals: dict[str, Any] = defaultdict(float)
         for micro_batch in chunks(items, self.stage.micro_batch or len(items)):
-            terms = self._losses(micro_batch, loaded)
-            share = len(micro_batch) / (self.stage.batch if self.shared else len(items))
-            self.scaler.scale(torch.stack([term.float() for term in terms.values()]).sum() * share).backward()
-            for name, term in terms.items():
-                totals[name] += term.detach() * share
+            micro_losses = self._losses(micro_batch, samples)
+            share = len(micro_batch) / (self.stage.batch if self.data_parallel else len(items))
+            self.scaler.scale(torch.stack([loss.float() for loss in micro_losses.values()]).sum() * share).backward()
+            for name, loss in micro_losses.items():
+                totals[name] += loss.detach() * share
         losses = {name: float(total) for name, total in totals.items()}
-        if self.shared:
-            losses = self._combine(losses)
+        if self.data_parallel:
+            losses = self._all_reduce(losses)
         if not math.isfinite(sum(losses.values())):
             raise UserError(
                 f"Training diverged at step {self.step + 1}: the loss is not finite. Lower train.lr, or "
@@ -99,14 +105,12 @@ class Trainer:
         self.step += 1
         return losses
 
-    def fit(
-        self, stage_dir: checkpoints.CheckpointDir, label: str, validate: Callable[[], float] | None = None
-    ) -> None:
-        """Trains to the end, from the slot's snapshot if it has one, and writes its checkpoint.
+    def fit(self, stage_dir: CheckpointDir, label: str, validate: Callable[[], float] | None = None) -> None:
+        """Trains to the last step, from the folder's snapshot if it has one, and writes the checkpoint.
 
         Args:
-            stage_dir: Where to. The caller holds its lock.
-            label: For the progress bar.
+            stage_dir: The folder to write into. The caller holds its lock.
+            label: The text of the progress bar.
             validate: Scores the network. If given, it is called after each epoch, and the best weights are the result.
         """
         distributed.run_on_main(lambda: discard_partial(stage_dir.folder))
@@ -121,14 +125,11 @@ class Trainer:
             progress(label, self.steps, "step", done=self.step) as bar,
             _deferred_signals() as stopping,
         ):
-            for batch, loaded in prefetch(pool, batches, dataset.needs, dataset.load):
+            for batch, samples in prefetch(pool, batches, dataset.image_keys, dataset.load):
                 rate = self.stage.rate(self.step, self.steps)
-                losses = self.train_step(batch, loaded)
-                if (
-                    validate
-                    and (self.step % epoch == 0 or self.step == self.steps)
-                    and (score := validate()) > self.best_score
-                ):
+                losses = self.train_step(batch, samples)
+                epoch_ended = self.step % epoch == 0 or self.step == self.steps
+                if validate and epoch_ended and (score := validate()) > self.best_score:
                     self.best_score = score
                     self.best_state = {key: value.cpu().clone() for key, value in self.network.state_dict().items()}
                 elapsed, tick = time.monotonic() - tick, time.monotonic()
@@ -145,32 +146,32 @@ class Trainer:
                     raise KeyboardInterrupt
         distributed.run_on_main(lambda: self._finish(stage_dir))
 
-    def _finish(self, stage_dir: checkpoints.CheckpointDir) -> None:
+    def _finish(self, stage_dir: CheckpointDir) -> None:
         self._write_log(stage_dir)
         header = stage_dir.header.model_copy(update={"hardware": f"{self.hardware.name}, {self.precision}"})
         checkpoints.save(stage_dir.weights, self.best_state or self.network.state_dict(), header)
         stage_dir.snapshot.unlink(missing_ok=True)
 
-    def _combine(self, losses: dict[str, float]) -> dict[str, float]:
-        """Sums the team's gradients and losses, and averages its batch statistics, so that all hold one network."""
+    def _all_reduce(self, losses: dict[str, float]) -> dict[str, float]:
+        """Sums gradients and losses over the processes and averages batch norm's statistics, so that all stay equal."""
         parameters = list(self.network.parameters())
         reports = distributed.gather((losses, [parameter.grad is not None for parameter in parameters]))
-        for parameter, *reached in zip(parameters, *(report[1] for report in reports), strict=True):
-            if any(reached) and parameter.grad is None:
+        for parameter, *has_gradient in zip(parameters, *(report[1] for report in reports), strict=True):
+            if any(has_gradient) and parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-        adapting = (module for module in self.network.modules() if module.training)
-        statistics = [
-            each for module in adapting for name, each in module.named_buffers(recurse=False) if "running" in name
-        ]
-        distributed.all_reduce([*(each.grad for each in parameters if each.grad is not None), *statistics])
-        for each in statistics:
-            each /= distributed.WORLD_SIZE
+        modules = (module for module in self.network.modules() if module.training)
+        buffers = (named for module in modules for named in module.named_buffers(recurse=False))
+        statistics = [buffer for name, buffer in buffers if "running" in name]
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        distributed.all_reduce([*gradients, *statistics])
+        for buffer in statistics:
+            buffer /= distributed.WORLD_SIZE
         return {name: sum(report[0].get(name, 0.0) for report in reports) for name in losses}
 
-    def _losses(self, items: Sequence[Any], loaded: Mapping[Any, Any]) -> dict[str, Tensor]:
+    def _losses(self, items: Sequence[Any], samples: Mapping[Any, Any]) -> dict[str, Tensor]:
         try:
             with self.hardware.autocast(self.precision):
-                return self.dataset.losses(items, loaded, self.step / self.steps)
+                return self._forward(items, samples)
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):
                 raise
@@ -178,6 +179,17 @@ class Trainer:
                 f"The batch norm of {type(self.network).__name__} needs two items at a time. Raise train.batch, and "
                 "make train.micro_batch a divisor of it above 1, for each process."
             ) from None
+
+    def _forward(self, items: Sequence[Any], samples: Mapping[Any, Any]) -> dict[str, Tensor]:
+        """Returns a part's losses on a micro-batch of images, or a method's on the queries of its episodes."""
+        device = self.hardware.device
+        if self.encoder is None:
+            pixels, labels = zip(*(samples[item] for item in items), strict=True)
+            return self.network.losses(to_images(pixels, device), to_device(labels, device).long())
+        classes = to_device([np.array(self.dataset.class_indices[keys.episode.class_id]) for keys in items], device)
+        prediction = self.network.segment(self.encoder.episodes(items, lambda _: samples, classes.flatten()))
+        masks = to_device([samples[keys.query].mask for keys in items], device).long()
+        return self.network.losses(prediction, Target(masks, self.step / self.steps))
 
     def _optimiser(self) -> torch.optim.Optimizer:
         stage = self.stage
@@ -194,60 +206,66 @@ class Trainer:
         adam = torch.optim.Adam if stage.optimiser == "adam" else torch.optim.AdamW
         return adam(groups, stage.lr, weight_decay=stage.weight_decay, fused=True)
 
-    def _snapshot(self, stage_dir: checkpoints.CheckpointDir) -> None:
+    def _snapshot(self, stage_dir: CheckpointDir) -> None:
         tensors = {f"network/{key}": value for key, value in self.network.state_dict().items()}
         tensors |= {f"best/{key}": value for key, value in self.best_state.items()}
-        for number, state in self.optimiser.state_dict()["state"].items():
-            tensors |= {f"{number}/{key}": value for key, value in state.items()}
+        for index, state in self.optimiser.state_dict()["state"].items():
+            tensors |= {f"{index}/{key}": value for key, value in state.items()}
         self._write_log(stage_dir)  # first, so that the log is never behind the snapshot
-        checkpoints.save(
-            stage_dir.snapshot,
-            tensors,
-            ResumeState(step=self.step, scaler=self.scaler.state_dict(), best=self.best_score),
-        )
+        resume_state = ResumeState(step=self.step, scaler=self.scaler.state_dict(), best=self.best_score)
+        checkpoints.save(stage_dir.snapshot, tensors, resume_state)
 
-    def _resume(self, stage_dir: checkpoints.CheckpointDir) -> None:
-        position = ResumeState.of(stage_dir.snapshot)
+    def _resume(self, stage_dir: CheckpointDir) -> None:
+        resume_state = ResumeState.of(stage_dir.snapshot)
         groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in checkpoints.read_tensors(stage_dir.snapshot).items():
             group, _, key = name.partition("/")
             groups[group][key] = tensor
         checkpoints.load_strictly(self.network, groups.pop("network"), stage_dir.snapshot)
         self.best_state = groups.pop("best", {})
-        state = {int(number): tensors for number, tensors in groups.items()}
+        state = {int(index): tensors for index, tensors in groups.items()}
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": state})
         for parameter, moments in self.optimiser.state.items():  # fused kernels need the parameter's own memory layout
             for key, moment in moments.items():
                 if moment.shape == parameter.shape and key != "step":
                     moments[key] = torch.empty_like(parameter).copy_(moment)
-        if position.scaler:
-            self.scaler.load_state_dict(position.scaler)
-        self.step, self.best_score = position.step, position.best
+        if resume_state.scaler:
+            self.scaler.load_state_dict(resume_state.scaler)
+        self.step, self.best_score = resume_state.step, resume_state.best
         if stage_dir.log.exists():
             self.log = list(csv.DictReader(io.StringIO(stage_dir.log.read_text("utf-8"))))[: self.step]
 
-    def _write_log(self, stage_dir: checkpoints.CheckpointDir) -> None:
-        text = io.StringIO()
-        writer = csv.DictWriter(
-            text, list(dict.fromkeys(name for row in self.log for name in row)), lineterminator="\n"
-        )
+    def _write_log(self, stage_dir: CheckpointDir) -> None:
+        text, columns = io.StringIO(), dict.fromkeys(name for row in self.log for name in row)
+        writer = csv.DictWriter(text, list(columns), lineterminator="\n")
         writer.writeheader()
         writer.writerows(self.log)
         write_text(stage_dir.log, text.getvalue())
 
 
+def _episode_encoder(method: Method, dataset: TrainDataset, hardware: Hardware) -> EpisodeEncoder:
+    """Returns the encoder for training, which caches features if `encode` is frozen and an image has few views."""
+    views = dataset.augmentation.views
+    cacheable = method.frozen_encode and views is not None
+    disk_bytes = hardware.disk_bytes if views == 1 else 0  # an augmented view recurs too seldom to be worth the disk
+    cache = SpillingCache(hardware.cache_bytes, disk_bytes, hardware.device) if cacheable else FeatureCache(0)
+    # On a CPU cached images are encoded alone, so that the values do not depend on what the cache happens to hold.
+    max_images = 1 if cacheable and hardware.device.type == "cpu" else dataset.stage.batch
+    return EpisodeEncoder(method, hardware.device, cache, max_images, dataset.stage.unlabelled_gradient)
+
+
 @contextmanager
 def _deferred_signals() -> Iterator[list[int]]:
-    """Collects the first Ctrl-C or SIGTERM, so that the step in hand can finish and be saved. A second acts at once."""
+    """Defers the first Ctrl-C or SIGTERM, so that the current step can finish and be saved. A second acts at once."""
     received: list[int] = []
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
 
-    def note(number: int, _: object) -> None:
+    def defer(number: int, _: object) -> None:
         if received:
             raise KeyboardInterrupt
         received.append(number)
 
-    before = {number: signal.signal(number, note) for number in numbers}
+    before = {number: signal.signal(number, defer) for number in numbers}
     try:
         yield received
     finally:

@@ -5,7 +5,6 @@ import torch
 
 from protocols.checkpoints import read_tensors
 from protocols.jobs.build import build_model
-from protocols.runtime.device import Hardware
 from protocols.training.datasets import train_dataset
 from tests.tools import build, episodes_of, random_batch
 
@@ -13,7 +12,7 @@ from tests.tools import build, episodes_of, random_batch
 def test_the_base_learner_sees_novel_pixels_as_background(bench):
     job = bench.job("bam", {"train.base.augment": "none"}, folds=[1])
     config = job.config.stages[0]
-    dataset = train_dataset(build_model(job.model, config), job.fold, config.stage, 0, Hardware(torch.device("cpu")))
+    dataset = train_dataset(build_model(job.model, config), job.fold, config.stage, 0)
     assert dataset.images == 105
     found = [np.unique(dataset.load((name, 0))[1]).tolist() for name in ("P0004", "P0005", "P0010")]
     assert found == [[0, 5, 255], [0, 255], [0, 6, 255]]  # classes 5, 6 (novel) and 11

@@ -142,9 +142,10 @@ def test_every_recipe_builds_and_takes_a_step(name, dataset, recipe, bench, monk
     for config in job.config.stages:
         network = build_model(job.model, config).to(DEVICE)
         last = [each for each in network.parameters() if each.requires_grad][-1]
-        before, dataset = last.clone(), train_dataset(network, job.fold, config.stage, 0, Hardware(DEVICE))
+        before, dataset = last.clone(), train_dataset(network, job.fold, config.stage, 0)
         items = list(dataset.items(range(2)))
-        terms = Trainer(dataset).train_step(items, {key: dataset.load(key) for key in dataset.needs(items)})
+        samples = {key: dataset.load(key) for key in dataset.image_keys(items)}
+        terms = Trainer(network, dataset, Hardware(DEVICE)).train_step(items, samples)
         assert 0 < sum(terms.values()) < 100
         assert not torch.equal(last, before)
 

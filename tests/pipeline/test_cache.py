@@ -9,17 +9,18 @@ from protocols.evaluation.evaluator import evaluate
 from protocols.jobs.build import build_model
 from protocols.pipeline.cache import FeatureCache
 from protocols.pipeline.disk_spill import SpillingCache
-from protocols.pipeline.ordering import for_reuse
+from protocols.pipeline.ordering import order_for_cache
 from protocols.runtime.device import Hardware
 from protocols.training.datasets import train_dataset
+from protocols.training.trainer import Trainer
 from tests.tools import build
 
 ROW = {"x": torch.zeros(100, dtype=torch.uint8)}
 
 
-def misses(requests, budget, *, planned=True):
+def misses(requests, budget, *, scheduled=True):
     schedule = {key: [n for n, each in enumerate(requests) if each == key] for key in requests}
-    cache, missed = FeatureCache(budget, schedule if planned else None), ""
+    cache, missed = FeatureCache(budget, schedule if scheduled else None), ""
     for cache.batch, key in enumerate(requests):
         if cache.get(key) is None:
             missed += key
@@ -35,7 +36,7 @@ def test_it_evicts_what_is_needed_last_and_ends_empty():
 
 
 def test_without_a_schedule_it_keeps_the_first_to_come():
-    assert misses("abcabcabc", 200, planned=False) == ("abccc", 200)
+    assert misses("abcabcabc", 200, scheduled=False) == ("abccc", 200)
 
 
 def test_a_row_does_not_pin_its_batch():
@@ -70,8 +71,8 @@ def test_the_order_of_episodes_lets_a_small_cache_reuse_what_a_large_one_does():
                 cache.put(name, {"value": torch.zeros(1)})
         return misses
 
-    assert sorted(for_reuse(episodes)) == sorted(episodes)
-    assert encodings(for_reuse(episodes), 32) < 2100 < 3000 < encodings(sorted(episodes), 32)
+    assert sorted(order_for_cache(episodes)) == sorted(episodes)
+    assert encodings(order_for_cache(episodes), 32) < 2100 < 3000 < encodings(sorted(episodes), 32)
 
 
 def test_features_spill_to_disk_exactly_and_within_its_budget():
@@ -88,16 +89,16 @@ def test_apm_encodes_each_training_image_once(bench, monkeypatch):
     seen, encode = [], ProtoFormerBase.encode
     job = bench.job("apm", {"train.augment": "none", "train.steps": 60})
     stage = job.config.stages[1].stage
-    dataset = train_dataset(
-        build_model(job.model).train(), job.fold, stage, 0, Hardware(torch.device("cpu"), disk_bytes=2**30)
-    )
+    method = build_model(job.model).train()
+    dataset = train_dataset(method, job.fold, stage, 0)
+    encoder = Trainer(method, dataset, Hardware(torch.device("cpu"), disk_bytes=2**30)).encoder
     monkeypatch.setattr(
         ProtoFormerBase, "encode", lambda method, images: seen.append(len(images)) or encode(method, images)
     )
-    casts = list(dataset.items(range(120)))
-    loaded = {use: dataset.load(use) for use in dataset.needs(casts)}
+    items = list(dataset.items(range(120)))
+    samples = {key: dataset.load(key) for key in dataset.image_keys(items)}
     for start in range(0, 120, 20):
-        dataset.steps.episodes(casts[start : start + 20], lambda _: loaded)
+        encoder.episodes(items[start : start + 20], lambda _: samples)
     assert sum(seen) == dataset.images == 68
 
 

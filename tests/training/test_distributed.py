@@ -1,4 +1,4 @@
-"""Several processes: a team under torchrun, and commands that share an output folder."""
+"""Several processes: those that torchrun starts, and commands that share an output folder."""
 
 import re
 import signal
@@ -71,19 +71,19 @@ def test_two_processes_take_the_global_batchs_step_and_count_each_episode_once(b
     assert ours.std() > 1e-3
 
 
-def test_a_stopped_team_resumes_to_the_same_weights(bench, tmp_path):
+def test_stopped_processes_resume_to_the_same_weights(bench, tmp_path):
     """Only the second process gets the signal. The network has dropout and batch statistics."""
     (script := tmp_path / "stopping.py").write_text(f"""
 import os, sys, protocols.run, protocols.training.trainer as train
-learn = train.Trainer.train_step
+train_step = train.Trainer.train_step
 def stopping(trainer, *batch):
-    if trainer.shared and trainer.step == 2 and os.environ["RANK"] == "1":
+    if trainer.data_parallel and trainer.step == 2 and os.environ["RANK"] == "1":
         os.kill(os.getpid(), {signal.SIGTERM})
-    return learn(trainer, *batch)
+    return train_step(trainer, *batch)
 train.Trainer.train_step = stopping
 assert protocols.run.main([*sys.argv[1:], "--out", {str(bench.out)!r}]) == 130
 print(len(list(__import__("pathlib").Path({str(bench.out)!r}).rglob("resume.*"))) if os.environ["RANK"] == "0" else "")
-train.Trainer.train_step = learn
+train.Trainer.train_step = train_step
 assert protocols.run.main([*sys.argv[1:], "--out", {str(bench.out)!r}]) == 0
 assert protocols.run.main([*sys.argv[1:], "--out", {str(bench.out / "whole")!r}]) == 0
 """)
@@ -93,32 +93,32 @@ assert protocols.run.main([*sys.argv[1:], "--out", {str(bench.out / "whole")!r}]
     assert resumed.read_bytes() == whole.read_bytes()
 
 
-def test_a_team_on_two_nodes_goes_on_after_one_dies(bench, tmp_path):
+def test_training_on_two_nodes_resumes_after_one_dies(bench, tmp_path):
     (script := tmp_path / "dying.py").write_text(f"""
 import os, sys, protocols.run, protocols.training.trainer as train
-learn, train.SNAPSHOT_SECONDS = train.Trainer.train_step, 0
+train_step, train.SNAPSHOT_SECONDS = train.Trainer.train_step, 0
 def dying(trainer, *batch):
-    if trainer.shared and trainer.step == 3 and os.environ["RANK"] == "1":
+    if trainer.data_parallel and trainer.step == 3 and os.environ["RANK"] == "1":
         os.kill(os.getpid(), {signal.SIGKILL})
-    return learn(trainer, *batch)
+    return train_step(trainer, *batch)
 train.Trainer.train_step = dying
 sys.exit(protocols.run.main(sys.argv[1:]))
 """)
     argv = bench.argv(EXAMPLE, "train.steps=6", "--episodes", 13)
-    leader, _ = two_nodes(tmp_path, str(script), *argv)
-    assert leader.returncode == 1
-    assert re.search(r"error: Another of the 2 processes has stopped \([A-Z].*\)\. See", leader.stderr)
+    main, _ = two_nodes(tmp_path, str(script), *argv)
+    assert main.returncode == 1
+    assert re.search(r"error: Another of the 2 processes has stopped \([A-Z].*\)\. See", main.stderr)
 
-    leader, other = two_nodes(tmp_path, "-m", "protocols.run", *argv)
-    assert [(each.returncode, each.stdout.count("Every score")) for each in (leader, other)] == [(0, 1), (0, 0)]
-    assert "3/6 [00:00<?" in leader.stderr
+    main, other = two_nodes(tmp_path, "-m", "protocols.run", *argv)
+    assert [(each.returncode, each.stdout.count("Every score")) for each in (main, other)] == [(0, 1), (0, 0)]
+    assert "3/6 [00:00<?" in main.stderr
     together, (file,) = Result.load(*bench.results()), bench.checkpoints()
     alone = {"checkpoint": str(file), "episodes": 13, "out": tmp_path / "alone", "device": "cpu"}
     assert bench.run(EXAMPLE, {"train.steps": ..., "train.batch": ...}, **alone)[0].counts == together.counts
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
-def test_the_threads_that_carried_the_teams_messages_end_before_python(tmp_path):
+def test_the_threads_that_carried_messages_between_processes_end_before_python(tmp_path):
     """One that is left may drop its last tensor while Python shuts down, which aborts the process."""
     (script := tmp_path / "leaving.py").write_text("""
 import atexit, pathlib
@@ -134,7 +134,7 @@ working = threads()
     assert left < working
 
 
-def test_a_job_that_is_taken_is_put_off_and_then_taken_over(bench, monkeypatch):
+def test_a_job_that_is_taken_is_postponed_and_then_taken_over(bench, monkeypatch):
     (stage_dir,) = bench.job("baseline").stage_checkpoints()
     stage_dir.folder.mkdir(parents=True)
     holding = "import filelock, sys; (lock := filelock.FileLock(sys.argv[1])).acquire(); print(flush=True); input()"

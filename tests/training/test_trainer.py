@@ -29,9 +29,10 @@ def test_the_schedule_by_hand():
 def one_step(job, **hardware):
     network = without_dropout(build_model(job.model))
     before = {key: value.clone() for key, value in network.state_dict().items()}
-    dataset = train_dataset(network, job.fold, job.config.stages[0].stage, 0, Hardware(torch.device("cpu"), **hardware))
+    dataset = train_dataset(network, job.fold, job.config.stages[0].stage, 0)
+    trainer = Trainer(network, dataset, Hardware(torch.device("cpu"), **hardware))
     items = list(dataset.items(range(dataset.stage.batch)))
-    Trainer(dataset).train_step(items, {key: dataset.load(key) for key in dataset.needs(items)})
+    trainer.train_step(items, {key: dataset.load(key) for key in dataset.image_keys(items)})
     return {key: value - before[key] for key, value in network.state_dict().items()}
 
 
@@ -67,7 +68,7 @@ def test_a_layer_that_unlabelled_images_reach_first_still_trains_in_mixed_precis
     assert one_step(job)["upsampler.layers.6.weight"].abs().max() > 1e-3
 
 
-def test_the_log_has_each_steps_terms(bench):
+def test_the_log_has_each_steps_losses(bench):
     bench.run("agmtr", {"train.steps": 3})
     rows = list(csv.DictReader(bench.checkpoints()[0].with_name("loss.csv").read_text().splitlines()))
     assert [row["step"] for row in rows] == ["1", "2", "3"]
@@ -82,8 +83,8 @@ def test_a_stopped_process_resumes_to_the_same_weights(stop, bench):
 import sys, time, protocols.run, protocols.training.trainer as train
 train.SNAPSHOT_SECONDS, run = {every}, train.Trainer.fit
 def slowly(trainer, *arguments):
-    learn = trainer.train_step
-    trainer.train_step = lambda *batch: (print(trainer.step, flush=True), time.sleep(0.1), learn(*batch))[2]
+    train_step = trainer.train_step
+    trainer.train_step = lambda *batch: (print(trainer.step, flush=True), time.sleep(0.1), train_step(*batch))[2]
     run(trainer, *arguments)
 train.Trainer.fit = slowly
 sys.exit(protocols.run.main(sys.argv[1:]))"""
