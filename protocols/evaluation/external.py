@@ -11,6 +11,7 @@ from protocols.data.images import write_image
 from protocols.data.masks import count_values, decode, spell_value
 from protocols.episodes.fold import Fold
 from protocols.evaluation.results import SCORING_REVISION, provenance, result_path, save_result
+from protocols.options import Options
 from protocols.runtime.parallel import parallel_map
 from registry import UserError
 from registry.episodes import Episode, EpisodeList
@@ -26,23 +27,23 @@ def mask_folder(protocol: str, fold: int, seed: int) -> str:
 
 
 def mask_names(fold: Fold, episodes: EpisodeList) -> list[str]:
-    """Where each episode's prediction goes. A name ends in the episode's digest, so no other's mask is taken for it."""
+    """Returns the file name of each episode's prediction. It ends in the episode's digest, to prevent mix-ups."""
     folder = mask_folder(fold.protocol.name, fold.number, episodes.seed)
     return [
-        f"{folder}/{number:05}-{digest([episodes.data_hash, episode])[:8]}.png"
-        for number, episode in enumerate(episodes.episodes)
+        f"{folder}/{index:05}-{digest([episodes.data_hash, episode])[:8]}.png"
+        for index, episode in enumerate(episodes.episodes)
     ]
 
 
-def exported(fold: Fold, episodes: EpisodeList, folder: Path) -> Iterator[dict[str, Any]]:
-    """Writes the supports' masks, and describes each episode. No query's label is written as such."""
+def export_episodes(fold: Fold, episodes: EpisodeList, folder: Path) -> Iterator[dict[str, Any]]:
+    """Writes the supports' masks, and yields each episode's entry in `episodes.json`. Queries get no mask file."""
     protocol, split = fold.protocol, fold.protocol.test.split
 
     def write(support: tuple[str, int]) -> Path:
         name = f"{slug(support[0])}-{digest([episodes.data_hash, support, protocol.supports])[:8]}.png"
         return write_image(folder / "supports" / name, split.mask(*support, protocol.supports)).absolute()
 
-    supports = list(dict.fromkeys((name, each.class_id) for each in episodes.episodes for name in each.supports))
+    supports = list(dict.fromkeys((name, task.class_id) for task in episodes.episodes for name in task.supports))
     masks = dict(parallel_map(f"Exporting {fold}", supports, write))
     for episode, mask in zip(episodes.episodes, mask_names(fold, episodes), strict=True):
         yield {
@@ -61,7 +62,7 @@ def exported(fold: Fold, episodes: EpisodeList, folder: Path) -> Iterator[dict[s
 
 
 def check_present(fold: Fold, episodes: EpisodeList, masks: Path) -> None:
-    """Refuses a folder that lacks any of the episodes' masks."""
+    """Raises a `UserError` if the folder lacks the mask of any episode."""
     if missing := [name for name in mask_names(fold, episodes) if not (masks / name).is_file()]:
         raise UserError(
             f"{masks / missing[0]} is missing ({len(missing):,} of {len(episodes.episodes):,} are). Every episode "
@@ -69,37 +70,31 @@ def check_present(fold: Fold, episodes: EpisodeList, masks: Path) -> None:
         )
 
 
-def counted(fold: Fold, episodes: EpisodeList, masks: Path) -> tuple[list[Counts], float]:
-    """The counts of the folder's masks, and the seconds that they took."""
+def count_masks(fold: Fold, episodes: EpisodeList, masks: Path) -> tuple[list[Counts], float]:
+    """Returns the pixel counts of each episode's mask in the folder, and the seconds that counting took."""
     side, start = fold.protocol.rules.score_size, time.perf_counter()
 
     def count(item: tuple[Episode, str]) -> Counts:
         episode, file = item[0], masks / item[1]
-        truth, found = fold.protocol.test.split.mask(episode.query, episode.class_id), _read_prediction(file)
-        if found.shape not in (truth.shape, (side, side)):
+        truth, predicted = fold.protocol.test.split.mask(episode.query, episode.class_id), _read_prediction(file)
+        if predicted.shape not in (truth.shape, (side, side)):
             raise UserError(
-                f"{file} is {found.shape[1]}×{found.shape[0]}, but its query is {truth.shape[1]}×{truth.shape[0]}. "
-                "Resize the scores to the query, and then threshold them."
+                f"{file} is {predicted.shape[1]}×{predicted.shape[0]}, but its query is "
+                f"{truth.shape[1]}×{truth.shape[0]}. Resize the scores to the query, and then threshold them."
             )
         if side:
-            truth, found = (resize_labels(each.view(np.uint8), side, side) for each in (truth, found))
-        return Counts(episode.class_id, episode.query, *map(int, confusion(found > 0, truth)))
+            truth, predicted = (resize_labels(mask.view(np.uint8), side, side) for mask in (truth, predicted))
+        return Counts(episode.class_id, episode.query, *map(int, confusion(predicted > 0, truth)))
 
     items = list(zip(episodes.episodes, mask_names(fold, episodes), strict=True))
     return [row for _, row in parallel_map(f"Scoring {fold}", items, count, unit="mask")], time.perf_counter() - start
 
 
-def recorded(
-    out: Path,
-    name: str,
-    backbone: str,
-    masks: Path,
-    fold: Fold,
-    episodes: EpisodeList,
-    counts: list[Counts],
-    seconds: float,
+def save_external_result(
+    options: Options, name: str, masks: Path, fold: Fold, episodes: EpisodeList, counts: list[Counts], seconds: float
 ) -> Result:
-    """The result of an outside model, written unless the same one is there."""
+    """Returns the result of an external model's masks, and writes it unless the output folder has it already."""
+    out, backbone = options.out, options.backbone or "unknown"
     identity = digest([SCORING_REVISION, "outside", name, backbone, fold.test_identity, episodes.hash, counts])
     if not (path := result_path(out, name, fold, episodes, identity)).exists():
         blank: dict[str, Any] = dict.fromkeys(("code", "recipe", "encoder_weights", "weights_hash"), "")

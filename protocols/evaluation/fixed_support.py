@@ -1,4 +1,4 @@
-"""A method that has been shown its supports, and segments any images from them."""
+"""Segments any number of query images with one fixed set of supports."""
 
 import sys
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from protocols.evaluation.predictions import segmented
+from protocols.evaluation.predictions import checked_segment
 from protocols.pipeline.cache import FeatureCache
 from protocols.pipeline.encoder import EpisodeEncoder
 from protocols.pipeline.loader import EpisodeKeys, ImageKey, Sample
@@ -17,12 +17,12 @@ from registry.method import Episodes, Method
 
 
 class FixedSupportModel:
-    """The work on the supports and the unlabelled images is done once, as far as the method's steps allow.
+    """A method with fixed supports and unlabelled images, which it encodes only once.
 
     Args:
         method: On the hardware's device, and built for that many supports.
         supports: `(H, W, 3)` uint8 pixels with their `(H, W)` uint8 mask: 0 background, 1 target, 255 ignored.
-        unlabelled: More pixels.
+        unlabelled: `(H, W, 3)` uint8 pixels.
         hardware: Where it runs.
         precision: `fp32` or `bf16`.
     """
@@ -37,30 +37,26 @@ class FixedSupportModel:
     ) -> None:
         self.method, self.hardware, self.precision, frame = method.eval(), hardware, precision, method.frame
         self._supports = {
-            ImageKey("support", f"support {place}"): Sample(frame.image(pixels), frame.mask(mask), {})
-            for place, (pixels, mask) in enumerate(supports)
+            ImageKey("support", f"support {index}"): Sample(frame.image(pixels), frame.mask(mask), {})
+            for index, (pixels, mask) in enumerate(supports)
         }
         self._unlabelled = {
-            ImageKey("unlabelled", f"unlabelled {place}"): Sample(
-                pixels, np.empty(0), method.inspect_unlabelled(pixels)
-            )
-            for place, pixels in enumerate(map(frame.image, unlabelled))
+            ImageKey("unlabelled", f"unlabelled {index}"): Sample(image, np.empty(0), method.inspect_unlabelled(image))
+            for index, image in enumerate(map(frame.image, unlabelled))
         }
-        for_good = FeatureCache(sys.maxsize, {use: [1] for use in (*self._supports, *self._unlabelled)})
-        self._steps = EpisodeEncoder(method, hardware.device, for_good, hardware.batch_for(frame.size))
+        # The cache stays at batch 0, so what is scheduled for batch 1 is kept for good, and no query is kept.
+        cache = FeatureCache(sys.maxsize, {key: [1] for key in (*self._supports, *self._unlabelled)})
+        self._encoder = EpisodeEncoder(method, hardware.device, cache, hardware.batch_for(frame.size))
 
-    def encoded(self, queries: Sequence[np.ndarray]) -> Episodes:
-        """An episode for each of the `(H, W, 3)` uint8 images."""
-        frame, episode = self.method.frame, Episode(1, "", (), 0)
-        loaded = {
-            ImageKey("query", str(place)): Sample(frame.image(each), np.empty(0), {})
-            for place, each in enumerate(queries)
-        }
-        casts = [EpisodeKeys(episode, use, tuple(self._supports), tuple(self._unlabelled)) for use in loaded]
+    def encode(self, queries: Sequence[np.ndarray]) -> Episodes:
+        """Returns an encoded episode for each of the `(H, W, 3)` uint8 query images."""
+        episode, images = Episode(1, "", (), 0), map(self.method.frame.image, queries)
+        samples = {ImageKey("query", str(index)): Sample(image, np.empty(0), {}) for index, image in enumerate(images)}
+        batch = [EpisodeKeys(episode, query, tuple(self._supports), tuple(self._unlabelled)) for query in samples]
         with torch.inference_mode(), self.hardware.autocast(self.precision):
-            return self._steps.episodes(casts, lambda _: loaded | self._supports | self._unlabelled)
+            return self._encoder.episodes(batch, lambda _: samples | self._supports | self._unlabelled)
 
     def scores(self, episodes: Episodes) -> Tensor:
-        """`(B, 2, h, w)` in the method's frame."""
+        """Returns the `(B, 2, h, w)` scores of background and target, in the method's frame."""
         with torch.inference_mode(), self.hardware.autocast(self.precision):
-            return segmented(self.method, episodes).scores
+            return checked_segment(self.method, episodes).scores

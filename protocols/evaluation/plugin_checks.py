@@ -45,7 +45,7 @@ def loaded_files(cls: type[Method], settings: Any, task: Task) -> tuple[set[Path
         model = FixedSupportModel(
             method, supports, [pixels] * method.unlabelled.count, Hardware(torch.device("cpu")), "fp32"
         )
-        model.scores(model.encoded([pixels]))
+        model.scores(model.encode([pixels]))
         ran = True
     files |= {Path(text).resolve() for text in named if os.path.isfile(text)}  # noqa: PTH113
     return files - {Path(settings.weights).resolve()}, ran

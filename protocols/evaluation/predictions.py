@@ -1,4 +1,4 @@
-"""Episodes to predictions, with each image read and encoded as seldom as the cache allows."""
+"""Runs a method on test episodes, reading and encoding each image as seldom as the cache allows."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from protocols.episodes.fold import Fold
 from protocols.pipeline.cache import FeatureCache
 from protocols.pipeline.encoder import EpisodeEncoder
 from protocols.pipeline.loader import ImageKey, Loader, Sample
-from protocols.pipeline.ordering import schedule_of
+from protocols.pipeline.ordering import cache_schedule
 from protocols.runtime.device import Hardware
 from protocols.runtime.parallel import chunks, prefetch, thread_pool
 from registry import UserError
@@ -21,7 +21,7 @@ from registry.method import Episodes, Method, Prediction
 
 
 class BatchOutput(NamedTuple):
-    """A batch: its episodes, what the method made of them, and the queries' `(H, W)` masks at their original size."""
+    """A batch's episodes, the method's prediction, and the queries' `(H, W)` masks at their original size."""
 
     episodes: list[Episode]
     prediction: Prediction
@@ -31,37 +31,36 @@ class BatchOutput(NamedTuple):
 def predictions(
     method: Method, fold: Fold, episodes: Sequence[Episode], hardware: Hardware, precision: str
 ) -> Iterator[BatchOutput]:
-    """The episodes in that order, batch by batch."""
-    split = fold.protocol.test.split
-    loader = Loader(method.eval(), split, fold.test_sampler, supports=fold.protocol.supports)
-    size = hardware.batch_for(method.frame.size)
-    batches = chunks([loader.cast(episode, method.unlabelled) for episode in episodes], size)
-    schedule = schedule_of(batches)
-    steps = EpisodeEncoder(method, hardware.device, FeatureCache(hardware.cache_bytes, schedule), size)
+    """Yields the method's predictions for the episodes, batch by batch and in the order given."""
+    loader, size = Loader(method.eval(), fold), hardware.batch_for(method.frame.size)
+    batches = chunks([loader.episode_keys(episode, method.unlabelled) for episode in episodes], size)
+    schedule = cache_schedule(batches)
+    encoder = EpisodeEncoder(method, hardware.device, FeatureCache(hardware.cache_bytes, schedule), size)
 
-    def needs(number: int) -> list[ImageKey | Episode]:
-        uses = [use for cast in batches[number] for use in cast.uses]
-        fresh = [use for use in uses if schedule[use][0] == number or not hardware.cache_bytes]
-        return [*fresh, *(cast.episode for cast in batches[number])]
+    def to_prefetch(index: int) -> list[ImageKey | Episode]:
+        """Returns the batch's images that cannot be cached yet, and its episodes, which stand for their true masks."""
+        images = [key for keys in batches[index] for key in keys.images]
+        uncached = [key for key in images if schedule[key][0] == index or not hardware.cache_bytes]
+        return [*uncached, *(keys.episode for keys in batches[index])]
 
     def read(key: ImageKey | Episode) -> Any:
-        return loader.load(key) if isinstance(key, ImageKey) else split.mask(key.query, key.class_id)
+        return loader.load(key) if isinstance(key, ImageKey) else loader.split.mask(key.query, key.class_id)
 
     with thread_pool(hardware.workers) as pool:
-        for number, arrays in prefetch(pool, range(len(batches)), needs, read):
+        for index, arrays in prefetch(pool, range(len(batches)), to_prefetch, read):
 
-            def load(uses: list[ImageKey], arrays: dict[Any, Any] = arrays) -> dict[ImageKey, Sample]:
-                evicted = [use for use in uses if use not in arrays]
+            def load(images: list[ImageKey], arrays: dict[Any, Any] = arrays) -> dict[ImageKey, Sample]:
+                evicted = [key for key in images if key not in arrays]
                 return arrays | dict(zip(evicted, pool.map(loader.load, evicted), strict=True))
 
-            steps.cache.batch, casts = number, batches[number]
+            encoder.cache.batch, batch = index, batches[index]
             with torch.inference_mode(), hardware.autocast(precision):
-                prediction = segmented(method, steps.episodes(casts, load))
-            yield BatchOutput([cast.episode for cast in casts], prediction, [arrays[cast.episode] for cast in casts])
+                prediction = checked_segment(method, encoder.episodes(batch, load))
+            yield BatchOutput([keys.episode for keys in batch], prediction, [arrays[keys.episode] for keys in batch])
 
 
-def segmented(method: Method, episodes: Episodes) -> Prediction:
-    """The method's prediction, with its shape checked."""
+def checked_segment(method: Method, episodes: Episodes) -> Prediction:
+    """Calls the method's `segment`, and checks the shape of the scores that it returns."""
     prediction, count = method.segment(episodes), len(episodes.seeds)
     if (shape := tuple(prediction.scores.shape))[:2] != (count, 2) or len(shape) != 4:
         raise UserError(f"{type(method).__name__}.segment returned scores of shape {shape}. Return ({count}, 2, h, w).")
@@ -69,21 +68,18 @@ def segmented(method: Method, episodes: Episodes) -> Prediction:
 
 
 def margins(scores: Tensor, frame: Frame, original: tuple[int, ...], size: int | None = None) -> Tensor:
-    """By how much the target wins.
+    """Returns the target's score minus the background's, as `(N, H, W)` float32 in the original frame.
 
     Args:
-        scores: `(N, 2, h, w)` in the frame.
-        frame: The method's.
+        scores: `(N, 2, h, w)` in the method's frame.
+        frame: How the method resized and padded the images.
         original: The shape of the images.
         size: The side of the square to return, if not the original size.
-
-    Returns:
-        `(N, H, W)` float32.
     """
     margin = scores[:, 1:].float() - scores[:, :1].float()  # resizing is linear, so one map does for two
     return frame.restore(margin, (original[0], original[1]), (size, size) if size else None)[:, 0]
 
 
-def not_finite(method: Method) -> UserError:
-    """The error for scores that are NaN or infinite."""
+def not_finite_error(method: Method) -> UserError:
+    """Returns the error to raise for scores that are NaN or infinite."""
     return UserError(f"{type(method).__name__} gave scores that are not finite. Check its weights and settings.")

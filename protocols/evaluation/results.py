@@ -23,7 +23,7 @@ LIBRARIES = ("fssbench", "torch", "timm", "numpy", "pillow", "scikit-image", "op
 
 
 def result_path(out: Path, method: str, fold: Fold, episodes: EpisodeList, identity: str) -> Path:
-    """Where the result of that identity lies."""
+    """Returns the path of the result with that identity."""
     name = f"{slug(fold.protocol.name)}-fold{fold.number}-seed{episodes.seed}-{identity}.json"
     return out / "results" / slug(method) / name
 
@@ -34,18 +34,18 @@ def save_result(
     model: ModelFacts,
     fold: Fold,
     episodes: EpisodeList,
-    made: Provenance,
+    run_info: Provenance,
     counts: Sequence[Counts],
     similarity: float | None = None,
 ) -> None:
-    """Scores the counts, and writes them into the output folder."""
+    """Computes the scores from the counts, and writes the result and its episode list into the output folder."""
     episodes.save(out / "episodes" / episodes.file_name)
     facts = fold.facts(episodes)
     Result(
         identity=identity,
         model=model,
         protocol=facts,
-        provenance=made,
+        provenance=run_info,
         scores=score(counts, facts.data_hash),
         similarity=similarity,
         counts=tuple(counts),
@@ -116,7 +116,7 @@ def _relative(path: Path, out: Path) -> str:
 def provenance(
     device: str, precision: str, batch_size: int, seconds: float, short_of_unlabelled: int = 0
 ) -> Provenance:
-    """Of a score that has just been computed."""
+    """Returns the record of when, where and how a score has just been computed."""
     return Provenance(
         created=now(),
         versions=versions(),
@@ -129,14 +129,14 @@ def provenance(
 
 
 def now() -> str:
-    """The time in UTC."""
+    """Returns the current time in UTC, in ISO format."""
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
 def versions() -> dict[str, str]:
-    """Of Python, fssbench and the libraries that can move a score."""
-    found = {"python": platform.python_version()}
+    """Returns the versions of Python, fssbench and the libraries that can change a score."""
+    installed = {"python": platform.python_version()}
     for name in LIBRARIES:
         with suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = importlib.metadata.version(name)
-    return found
+            installed[name] = importlib.metadata.version(name)
+    return installed

@@ -116,11 +116,11 @@ class Predictor:
             yield np.where(valid, found[rows][:, columns], np.uint8(IGNORE))
 
     def _margins(self, images: list[np.ndarray]) -> np.ndarray:
-        from protocols.evaluation.predictions import margins, not_finite
+        from protocols.evaluation.predictions import margins, not_finite_error
 
-        scores = self._prompted.scores(self._prompted.encoded(images))
+        scores = self._prompted.scores(self._prompted.encode(images))
         if not scores.isfinite().all():
-            raise not_finite(self.method)
+            raise not_finite_error(self.method)
         return margins(scores, self.method.frame, images[0].shape).cpu().numpy()
 
     def _tile_for(self, raster: Raster) -> int | None:
