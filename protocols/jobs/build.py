@@ -10,7 +10,7 @@ from protocols import checkpoints
 from protocols.jobs.checkpoint_lookup import StageCheckpoint
 from protocols.jobs.config import StageConfig
 from protocols.jobs.imported_checkpoint import import_checkpoint
-from protocols.jobs.job import ModelSpec
+from protocols.jobs.job import Job, ModelSpec
 from protocols.runtime.acceleration import accelerate
 from registry import METHODS
 from registry.fingerprint import check_imported
@@ -19,7 +19,7 @@ from registry.network import Network, Task
 
 
 def build_model(model: ModelSpec, stage: StageConfig | None = None) -> Any:
-    """The method, or the network that a stage trains, with seeded random weights."""
+    """Builds the method, or the network that a stage trains, with seeded random weights."""
     cls, settings = METHODS.get(model.config.method), model.config.settings
     check_imported(cls, model.config.imported)
     if stage is not None:
@@ -30,19 +30,19 @@ def build_model(model: ModelSpec, stage: StageConfig | None = None) -> Any:
 
 
 def load_pretrained(network: Any) -> Any:
-    """The network, with its encoders' pretrained weights loaded."""
+    """Loads the pretrained weights of the network's encoders, and returns the network."""
     for encoder in network.encoders():
         encoder.load_pretrained()
     return network
 
 
 def load_stages(model: ModelSpec, finished: Sequence[StageCheckpoint], stage: StageConfig | None = None) -> Method:
-    """The method as those stages leave it, for the next `stage` or for scoring.
+    """Returns the method with the weights of the finished stages, ready to train the next `stage` or to be scored.
 
     Pretrained weights are fetched only if no checkpoint replaces them.
     """
     method = build_model(model, stage)
-    last = max((place for place, stage_dir in enumerate(finished) if stage_dir.config.episodic), default=None)
+    last = max((index for index, stage_dir in enumerate(finished) if stage_dir.config.episodic), default=None)
     if last is None:
         load_pretrained(method)
     for stage_dir in finished[last or 0 :]:
@@ -57,7 +57,7 @@ def load_stages(model: ModelSpec, finished: Sequence[StageCheckpoint], stage: St
 
 
 def load_for_eval(model: ModelSpec, finished: Sequence[StageCheckpoint] = ()) -> Method:
-    """The method as it is scored: with the user's checkpoint, or else after those stages."""
+    """Returns the method to score, with the user's checkpoint or else the weights of the finished stages."""
     if model.checkpoint is None:
         return load_stages(model, finished)
     method = build_model(model)
@@ -74,8 +74,13 @@ def load_for_eval(model: ModelSpec, finished: Sequence[StageCheckpoint] = ()) ->
     return method
 
 
+def load_job(job: Job) -> Method:
+    """Returns the method of a trained job, with its weights."""
+    return load_for_eval(job.model, list(job.stage_checkpoints()))
+
+
 def weights_hash(network: Network) -> str:
-    """The digest of the network's tensors."""
+    """Returns the digest of the network's state dict."""
     hasher = hashlib.sha256()
     for name, tensor in sorted(network.state_dict().items()):
         hasher.update(name.encode())

@@ -1,4 +1,4 @@
-"""Where each stage of a training lies. Nothing here imports torch."""
+"""Finds the checkpoint folder of each stage of a training. Nothing here imports torch."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import Any
 
 from protocols.checkpoints import SNAPSHOT, WEIGHTS, CheckpointDir, CheckpointMeta
 from protocols.episodes.fold import Fold
-from protocols.jobs.config import MethodConfig, StageConfig, identifying
+from protocols.jobs.config import MethodConfig, StageConfig, with_weights_digest
 from protocols.options import Options
 from registry import UserError
 from registry.episodes import EpisodeList
@@ -20,45 +20,39 @@ TRAINING_REVISION = 1
 
 @dataclass(frozen=True)
 class StageCheckpoint(CheckpointDir):
-    """The folder of one stage's training, named after all that decides its weights, with the stage's settings."""
+    """A stage's checkpoint folder, named by a digest of all that decides its weights, with the stage's config."""
 
     config: StageConfig
 
 
 def stage_checkpoints(
-    config: MethodConfig, fold: Fold, seed: int, judged_on: EpisodeList, options: Options
+    config: MethodConfig, fold: Fold, seed: int, selection_list: EpisodeList, options: Options
 ) -> Iterator[StageCheckpoint]:
-    """Each stage's slot. A stage is identified by the weights before it, so this ends at one that is unfinished.
+    """Yields each stage's folder, up to the first unfinished one, as a stage is identified by the weights before it.
 
     Args:
         config: The method and its stages.
         fold: What it trains on.
         seed: The training seed.
-        judged_on: The episodes that choose the checkpoint, under `protocol.checkpoint=best`.
-        options: The run's.
+        selection_list: The episodes that choose the checkpoint, under `protocol.checkpoint=best`.
+        options: The run's options, for the output folder and `--changed-code`.
     """
     protocol, rules = fold.protocol, fold.protocol.source.rules
     changes = {key: value for key, value in config.changes.items() if not key.startswith("test.")}
     previous, stages = "", dict[str, Any]()
     for stage in config.stages:
         stages = stages | {stage.name: stage.stage.to_dict()}
-        identity = [
-            TRAINING_REVISION,
-            protocol.train.hash,
-            fold.base,
-            fold.novel,
-            fold.held_out or fold.novel,
-            seed,
-            previous,
-        ]
-        identity += [stage.network, identifying(stage.distinct), stage.stage.non_defaults()]
+        data_identity = [protocol.train.hash, fold.base, fold.novel, fold.held_out or fold.novel]
+        identity: list[Any] = [TRAINING_REVISION, *data_identity, seed, previous]
+        identity += [stage.network, with_weights_digest(stage.non_default), stage.stage.non_defaults()]
         if stage.episodic:
             identity += [protocol.shots, rules.min_area, rules.sampler, rules.novel_images]
-        identity += [fold.training_copies] if fold.training_copies else []
+        if fold.training_copies:
+            identity.append(fold.training_copies)
         identities = [identity]
         if stage.episodic and rules.checkpoint == "best":  # 0.2 also counted a YAML file's name, among its definition
-            judged = [*identity, judged_on.hash, *fold.test_identity[3:]]
-            identities = [[each for each in judged if not each or each != protocol.benchmark.definition], judged]
+            full = [*identity, selection_list.hash, *fold.test_identity[3:]]
+            identities = [[part for part in full if not part or part != protocol.benchmark.definition], full]
         name = slug(f"{protocol.trained_as if stage.episodic else protocol.source.name}-fold{fold.number}")
         parent = _training_folder(options.out / "checkpoints" / slug(stage.network), name, [*map(digest, identities)])
         folder = _code_folder(parent, stage, options.changed_code)
@@ -82,24 +76,24 @@ def stage_checkpoints(
 
 
 def _training_folder(network: Path, name: str, digests: list[str]) -> Path:
-    """A training is known by its digest alone, so it is found again after its protocol has been renamed."""
+    """Returns the folder that ends in one of the digests, even if its protocol has been renamed, or else a new one."""
     named = [folder for key in digests if (folder := network / f"{name}-{key}").is_dir()]
     renamed = (folder for key in digests for folder in sorted(network.glob(f"*-{key}")))
     return next(chain(named, renamed), network / f"{name}-{digests[0]}")
 
 
 def _code_folder(parent: Path, stage: StageConfig, changed_code: str) -> Path:
-    """Each version of the code trains in a folder of its own, so that no weights are ever overwritten."""
-    own = parent / stage.code
-    if changed_code == "retrain" or (own / WEIGHTS).exists():
-        return own
+    """Returns the subfolder to use. Each version of the code has its own, so that no weights are ever overwritten."""
+    current = parent / stage.code
+    if changed_code == "retrain" or (current / WEIGHTS).exists():
+        return current
     finished, unfinished = (
         max(parent.glob(f"*/{name}"), key=lambda file: file.stat().st_mtime_ns, default=None)
         for name in (WEIGHTS, SNAPSHOT)
     )
-    resuming = (own / SNAPSHOT).exists() and not (finished and changed_code == "reuse")
+    resuming = (current / SNAPSHOT).exists() and not (finished and changed_code == "reuse")
     if resuming or not (earlier := finished or unfinished):
-        return own
+        return current
     if changed_code == "reuse":
         return earlier.parent
     raise UserError(

@@ -1,6 +1,6 @@
-"""Resolves a method, a recipe and the user's settings into a plan.
+"""Resolves a method, a recipe and the user's settings into a `MethodConfig`.
 
-That imports the method, and so torch. Plans are therefore kept in the cache folder until a source file changes, which
+That imports the method, and so torch. Configs are therefore cached on disk until a source file changes, which
 lets a finished run repeat without torch.
 """
 
@@ -28,6 +28,8 @@ from registry.recipes import Recipe, Stage
 from registry.records import Record
 from registry.storage import DiskCache, digest, file_digest
 
+Checkpoint = CheckpointMeta | Path
+
 
 class StageConfig(Record):
     """A stage and the network that it trains.
@@ -38,7 +40,7 @@ class StageConfig(Record):
         episodic: Whether it trains the method on episodes, or else a part on multi-class labels.
         code: The digest of the network's code.
         settings: The network's settings.
-        distinct: Those that are not at their default. The code covers the rest, so adding one counts as an edit.
+        non_default: Those that differ from their default. `code` covers the rest, so adding one counts as an edit.
         stage: How it trains.
     """
 
@@ -47,7 +49,7 @@ class StageConfig(Record):
     episodic: bool
     code: str
     settings: dict[str, Any]
-    distinct: dict[str, Any]
+    non_default: dict[str, Any]
     stage: Stage
 
 
@@ -63,8 +65,8 @@ class MethodConfig(Record):
         recipe: The recipe's name; empty for a method that does not train, and for a checkpoint.
         stages: The stages that take at least one step.
         changes: What the user changed, as the user would write it.
-        known: Every key that `--set` takes for it.
-        base_classes: How many an imported checkpoint was built for.
+        valid_keys: Every key that `--set` takes for it.
+        base_classes: How many base classes an imported checkpoint was built for.
     """
 
     method: str
@@ -75,39 +77,35 @@ class MethodConfig(Record):
     recipe: str = ""
     stages: tuple[StageConfig, ...] = ()
     changes: dict[str, Any]
-    known: tuple[str, ...]
+    valid_keys: tuple[str, ...]
     base_classes: int | None = None
 
 
 def resolve_config(
-    method: str,
-    terms: RecipeContext,
-    recipe: str,
-    overrides: Mapping[str, Any],
-    checkpoint: CheckpointMeta | Path | None = None,
+    method: str, context: RecipeContext, recipe: str, overrides: Mapping[str, Any], checkpoint: Checkpoint | None = None
 ) -> MethodConfig:
-    """The plan. Overrides that the method does not know are left for the caller to report.
+    """Returns the method's config. Overrides that the method does not know are left for the caller to report.
 
     Args:
         method: Its registered name.
-        terms: Decide which of its recipes apply.
-        recipe: Their name.
+        context: The benchmark, shots and size, which decide the recipes that apply.
+        recipe: The name of one of those recipes.
         overrides: From `--set`.
         checkpoint: The header of our checkpoint, or the path of the authors'. Its settings replace the recipe's.
     """
     entry = METHODS.entry(method)
-    given = file_digest(checkpoint) if isinstance(checkpoint, Path) else checkpoint and checkpoint.to_dict()
+    source = file_digest(checkpoint) if isinstance(checkpoint, Path) else checkpoint and checkpoint.to_dict()
     request = [method, entry.module, str(entry.file), recipe, {key: repr(value) for key, value in overrides.items()}]
-    memo = DiskCache("plans", [str(ROOT), str(Path.cwd()), request, given, terms])
-    if (kept := memo.get()) and unchanged(kept["sources"]) and kept["neighbours"] == _neighbours(kept["sources"]):
-        return MethodConfig.model_validate(kept["plan"])
+    cache = DiskCache("plans", [str(ROOT), str(Path.cwd()), request, source, context])
+    if (hit := cache.get()) and unchanged(hit["sources"]) and hit["neighbours"] == _neighbours(hit["sources"]):
+        return MethodConfig.model_validate(hit["plan"])
 
     check_imported(METHODS.get(method))
-    config, sources = _resolve(method, terms, recipe, overrides, checkpoint)
+    config, sources = _resolve(method, context, recipe, overrides, checkpoint)
     # An installed plug-in can move to other files, and a config can be edited, without changing these.
     if sources and entry.file is not None and MMSEG_PREFIX not in config.settings["backbone"]:
         sources[__file__] = content_digest(Path(__file__))
-        memo.put({"sources": sources, "neighbours": _neighbours(sources), "plan": config.to_dict()})
+        cache.put({"sources": sources, "neighbours": _neighbours(sources), "plan": config.to_dict()})
     return config
 
 
@@ -117,8 +115,8 @@ def _neighbours(files: Iterable[str]) -> str:
     return digest([sorted(file.name for file in folder.glob("*.*")) for folder in folders])
 
 
-def identifying(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings with a file of encoder weights given by its content, not by its path."""
+def with_weights_digest(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings with the path of a file of encoder weights replaced by the digest of its content."""
     weights = settings.get("weights", "pretrained")
     if weights in ("pretrained", "random"):
         return dict(settings)
@@ -130,13 +128,9 @@ def identifying(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _resolve(
-    name: str,
-    terms: RecipeContext,
-    recipe_name: str,
-    overrides: Mapping[str, Any],
-    checkpoint: CheckpointMeta | Path | None,
+    name: str, context: RecipeContext, recipe_name: str, overrides: Mapping[str, Any], checkpoint: Checkpoint | None
 ) -> tuple[MethodConfig, dict[str, str]]:
-    """Returns the plan, and the files that it depends on; none if those could not all be found."""
+    """Returns the config, and the digests of the files that it depends on; none if those could not all be found."""
     from protocols.evaluation.plugin_checks import loaded_files
     from protocols.jobs.imported_checkpoint import import_checkpoint
     from registry.method import Method
@@ -145,11 +139,11 @@ def _resolve(
     method = METHODS.get(name)
     if not issubclass(method, Method):
         raise UserError(f"'{name}' is not a method: derive {method.__name__} from registry.method.Method.")
-    recipes, imported = method.recipes(terms.benchmark, terms.shots), None
+    recipes, imported = method.recipes(context.benchmark, context.shots), None
     if isinstance(checkpoint, CheckpointMeta):
         recipe = Recipe(checkpoint.settings)
     elif checkpoint:
-        imported = import_checkpoint(method, checkpoint, terms.shots)
+        imported = import_checkpoint(method, checkpoint, context.shots)
         recipe = Recipe({**recipes.get("paper", Recipe()).settings, **imported.settings})
     elif recipe_name in (choices := recipes or ("paper", "quick")):
         recipe = recipes.get(recipe_name, Recipe())
@@ -157,26 +151,29 @@ def _resolve(
         raise unknown("recipe", recipe_name, choices)
 
     fields = method.Settings.model_fields
-    default = method.Settings.parse({"size": terms.size, **recipe.settings})
-    settings = method.Settings.parse({**dict(default), **_under("", fields, overrides)})
-    scored = method.Settings.parse({**dict(settings), **_under("test.", fields, overrides)}, spell="test.{}".format)
-    tested = {f"test.{key}": value for key, value in scored.changes_from(settings).items()}
-    if fixed := [key for key in ("backbone", "weights") if f"test.{key}" in tested]:
+    default = method.Settings.parse({"size": context.size, **recipe.settings})
+    settings = method.Settings.parse({**dict(default), **_with_prefix("", fields, overrides)})
+    scored = method.Settings.parse(
+        {**dict(settings), **_with_prefix("test.", fields, overrides)}, spell="test.{}".format
+    )
+    test_changes = {f"test.{key}": value for key, value in scored.changes_from(settings).items()}
+    if fixed := [key for key in ("backbone", "weights") if f"test.{key}" in test_changes]:
         raise UserError(f"{fixed[0]} cannot differ between training and test. Drop 'test.' before it.")
     if imported and imported.weights_file and settings.weights == "pretrained":
         raise UserError(
             f"{checkpoint} omits its frozen encoder, and timm lacks the authors' weights for it. Pass "
             f"--set weights=FILE with {imported.weights_file}."
         )
-    share = terms.quick_share if recipe_name == "quick" else 1
+    share = context.quick_share if recipe_name == "quick" else 1
     stages, changes = _stages(recipe, share, overrides)
     prefixes = ["train.", *(f"train.{stage}." for stage in stages)]
+    train_keys = [prefix + key for prefix in prefixes for key in Stage.model_fields]
     base_classes = imported.base_classes if imported else None
-    loaded, whole = set[Path](), True
+    plugin_files, all_ran = set[Path](), True
     for variant in [] if is_built_in(method) else [settings] if scored == settings else [settings, scored]:
-        files, ran = loaded_files(method, variant, Task(terms.shots, base_classes or 1))
-        loaded, whole = loaded | files, whole and ran
-    code = fingerprint_with(method, loaded)
+        files, ran = loaded_files(method, variant, Task(context.shots, base_classes or 1))
+        plugin_files, all_ran = plugin_files | files, all_ran and ran
+    code = fingerprint_with(method, plugin_files)
     config = MethodConfig(
         method=name,
         title=vars(method).get("title") or name,
@@ -189,28 +186,24 @@ def _resolve(
             for key, stage in stages.items()
             if not stage.skipped
         ),
-        changes=settings.changes_from(default) | changes | tested,
-        known=(
-            *fields,
-            *(f"test.{key}" for key in fields),
-            *(prefix + key for prefix in prefixes for key in Stage.model_fields),
-        ),
+        changes=settings.changes_from(default) | changes | test_changes,
+        valid_keys=(*fields, *(f"test.{key}" for key in fields), *train_keys),
         base_classes=base_classes,
     )
-    return config, code.sources | our_sources() if whole else {}
+    return config, code.sources | our_sources() if all_ran else {}
 
 
-def _under(prefix: str, fields: Iterable[str], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def _with_prefix(prefix: str, fields: Iterable[str], overrides: Mapping[str, Any]) -> dict[str, Any]:
     return {key: overrides[prefix + key] for key in fields if prefix + key in overrides}
 
 
 def _stages(recipe: Recipe, share: float, overrides: Mapping[str, Any]) -> tuple[dict[str, Stage], dict[str, Any]]:
-    """The stages after `train.<field>`, for all, and `train.<stage>.<field>`, for one; and what those changed."""
+    """Returns the stages after `train.<field>` (for all) and `train.<stage>.<field>` (for one), and what changed."""
     stages, changes = {}, {}
     for name, stage in recipe.stages.items():
         default = stage.changed({"steps": math.ceil(stage.steps * share)}) if stage.steps else stage
-        shared = default.changed(_under("train.", Stage.model_fields, overrides))
-        stages[name] = shared.changed(_under(f"train.{name}.", Stage.model_fields, overrides))
+        shared = default.changed(_with_prefix("train.", Stage.model_fields, overrides))
+        stages[name] = shared.changed(_with_prefix(f"train.{name}.", Stage.model_fields, overrides))
         for prefix, after, before in (("train.", shared, default), (f"train.{name}.", stages[name], shared)):
             for key, value in after.changes_from(before).items():
                 if value is not None or key not in ("steps", "epochs"):  # one unit of length clears the other
@@ -221,13 +214,13 @@ def _stages(recipe: Recipe, share: float, overrides: Mapping[str, Any]) -> tuple
 def _stage_config(name: str, settings: dict[str, Any], stage_name: str, stage: Stage, code: str) -> StageConfig:
     method = METHODS.get(name)
     if part := method.parts.get(stage_name):  # only the part's own settings identify it, so that methods can share it
-        settings = _under("", part.Settings.model_fields, settings) | {"size": stage.crop or settings["size"]}
+        settings = _with_prefix("", part.Settings.model_fields, settings) | {"size": stage.crop or settings["size"]}
     return StageConfig(
         name=stage_name,
         network=part.__name__ if part else name,
         episodic=part is None,
         code=fingerprint(part).code if part else code,
         settings=settings,
-        distinct=(part or method).Settings.parse(settings).non_defaults(),
+        non_default=(part or method).Settings.parse(settings).non_defaults(),
         stage=stage,
     )

@@ -1,4 +1,4 @@
-"""Checkpoints that a method's authors released."""
+"""Reads the checkpoints that a method's authors released."""
 
 from pathlib import Path
 from typing import Any

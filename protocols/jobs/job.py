@@ -9,7 +9,7 @@ from protocols.checkpoints import CheckpointMeta
 from protocols.episodes.fold import Fold
 from protocols.evaluation.results import SCORING_REVISION, result_path
 from protocols.jobs.checkpoint_lookup import StageCheckpoint, stage_checkpoints
-from protocols.jobs.config import MethodConfig, identifying
+from protocols.jobs.config import MethodConfig, with_weights_digest
 from protocols.options import Options
 from registry.episodes import EpisodeList
 from registry.examples import examples_path
@@ -17,15 +17,15 @@ from registry.storage import digest, file_digest, slug
 
 
 class ModelSpec(NamedTuple):
-    """All that it takes to build a method.
+    """Everything needed to build a method and load its weights.
 
     Attributes:
         config: The method and its settings.
-        shots: K.
-        base_classes: How many it is trained on, unless a checkpoint says otherwise.
-        seed: Of its initial weights.
-        checkpoint: The user's file.
-        header: Its record of training, unless it is the authors'.
+        shots: K, the supports in an episode.
+        base_classes: How many classes it is trained on, unless a checkpoint says otherwise.
+        seed: Seeds its initial weights.
+        checkpoint: The user's file, which replaces training.
+        header: That file's metadata, or None if the method's authors released it.
     """
 
     config: MethodConfig
@@ -38,16 +38,9 @@ class ModelSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """One method, fold and training seed, with the episode lists to score it on.
+    """One method, fold and training seed, with the list of test episodes of each episode seed in `lists`.
 
-    Attributes:
-        config: The method and its settings.
-        fold: The fold.
-        train_seed: Seeds the initial weights and the training.
-        lists: One for each episode seed.
-        options: The run's.
-        checkpoint: The user's file, which replaces training.
-        header: Its record of training, unless it is the authors'.
+    `train_seed` seeds the initial weights and the training. `config`, `checkpoint` and `header` are as in `ModelSpec`.
     """
 
     config: MethodConfig
@@ -63,7 +56,7 @@ class Job:
 
     @property
     def model(self) -> ModelSpec:
-        """What it builds."""
+        """The specification from which the job's method is built."""
         shots = self.fold.protocol.shots
         return ModelSpec(self.config, shots, len(self.fold.base), self.train_seed, self.checkpoint, self.header)
 
@@ -75,19 +68,19 @@ class Job:
         return "trained" if self.config.stages else "untrained" if self.config.recipe else "training-free"
 
     def stage_checkpoints(self) -> Iterator[StageCheckpoint]:
-        """Each stage's slot, as far as the first that is unfinished."""
+        """Yields each stage's checkpoint folder, up to the first that is unfinished."""
         return stage_checkpoints(self.config, self.fold, self.train_seed, self.lists[0], self.options)
 
     @property
     def trained(self) -> bool:
-        """Whether no training is left."""
+        """Whether every stage has its checkpoint."""
         return all(stage_dir.weights.exists() for stage_dir in self.stage_checkpoints())
 
     def identity(self, episodes: EpisodeList | None = None) -> str:
-        """The digest of all that can move a score: on those episodes, or on any. The job must be trained."""
+        """Returns the digest of all that can change a score, on those episodes or on any. The job must be trained."""
         files = [self.checkpoint] if self.checkpoint else [stage_dir.weights for stage_dir in self.stage_checkpoints()]
         # Our checkpoints hold every weight, so the file that their encoder started from need not be there any more.
-        settings = self.config.settings if self.header else identifying(self.config.settings)
+        settings = self.config.settings if self.header else with_weights_digest(self.config.settings)
         model = [self.config.method, self.config.code, settings, self.origin, [file_digest(file) for file in files]]
         test = self.fold.test_identity
         return digest(
@@ -95,23 +88,23 @@ class Job:
         )
 
     def result_path(self, episodes: EpisodeList) -> Path:
-        """Where the result on those episodes lies."""
+        """Returns the path of the result on those episodes."""
         return result_path(self.options.out, self.config.method, self.fold, episodes, self.identity(episodes))
 
     def unscored(self) -> list[EpisodeList]:
-        """The episode lists that have no result yet."""
+        """Returns the episode lists that have no result yet."""
         trained = self.trained
         return [episodes for episodes in self.lists if not (trained and self.result_path(episodes).exists())]
 
     @property
     def masks_folder(self) -> Path | None:
-        """Where its predictions go, if they are asked for."""
+        """The folder for its predicted masks, or None without `--save-masks`."""
         name = slug(self.config.method) + (f"-seed{self.train_seed}" if self.train_seed else "")
         return self.options.save_masks and self.options.save_masks / name
 
     @property
     def lacks_examples(self) -> bool:
-        """Whether the report needs pictures of it that are not there. The job must be trained."""
+        """Whether `--report` needs example pictures that have not been saved. The job must be trained."""
         return self.options.report and not examples_path(self.options.out, self.identity(self.lists[0])).exists()
 
     @property

@@ -25,22 +25,22 @@ from registry.metrics import score
 def execute(jobs: Sequence[Job], options: Options) -> None:
     """Checks all the jobs and says how long they will take, then runs them.
 
-    A job that another command is working on is put off. In the end it is waited for, and taken over if that one died.
+    A job that another command is working on is postponed, then waited for, and taken over if that command died.
     """
     hardware = Hardware.of(options)
     with hardware.oom_hint():
         preflight(jobs, hardware)
-        put_off = []
+        postponed = []
         for job in jobs:
             try:
-                _finish(job, hardware, wait=False)
+                _run_job(job, hardware, wait=False)
             except Busy:
-                put_off.append(job)
-        for job in put_off:
-            _finish(job, hardware, wait=True)
+                postponed.append(job)
+        for job in postponed:
+            _run_job(job, hardware, wait=True)
 
 
-def _finish(job: Job, hardware: Hardware, *, wait: bool) -> None:
+def _run_job(job: Job, hardware: Hardware, *, wait: bool) -> None:
     finished: list[StageCheckpoint] = []
     for stage_dir in job.stage_checkpoints():
         if not distributed.run_on_main(stage_dir.weights.exists):
@@ -62,15 +62,13 @@ def _train(job: Job, stage_dir: StageCheckpoint, finished: Sequence[StageCheckpo
             validate = partial(_miou, network, job, hardware)
     else:
         network = load_pretrained(build_model(job.model, config))
-    trainer = Trainer(train_dataset(network.to(hardware.device), fold, config.stage, job.train_seed, hardware))
+    dataset = train_dataset(network, fold, config.stage, job.train_seed)
+    trainer = Trainer(network.to(hardware.device), dataset, hardware)
     stage = f" ({config.name})" if len(job.config.stages) > 1 else ""
     names = fold.train_pools.names if config.episodic and not finished else fold.training_images
     seen = tuple(sorted({fold.protocol.train.pixels[name] for name in names}))
-    trainer.fit(
-        replace(stage_dir, header=stage_dir.header.model_copy(update={"seen_images": seen})),
-        f"Training {job}{stage}",
-        validate,
-    )
+    header = stage_dir.header.model_copy(update={"seen_images": seen})
+    trainer.fit(replace(stage_dir, header=header), f"Training {job}{stage}", validate)
     log(f"Saved {stage_dir.weights}")
 
 

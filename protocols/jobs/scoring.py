@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import ClassVar
@@ -11,13 +11,13 @@ import numpy as np
 
 from protocols.checkpoints import CheckpointMeta
 from protocols.data.images import write_image
-from protocols.evaluation.evaluator import Outcome, evaluate
+from protocols.evaluation.evaluator import BatchHook, Outcome, evaluate
 from protocols.evaluation.external import mask_names
 from protocols.evaluation.plugin_checks import check_independent
 from protocols.evaluation.predictions import BatchOutput, margins
 from protocols.evaluation.results import provenance, save_result
-from protocols.jobs.build import load_for_eval, weights_hash
-from protocols.jobs.config import identifying
+from protocols.jobs.build import load_job, weights_hash
+from protocols.jobs.config import with_weights_digest
 from protocols.jobs.job import Job
 from protocols.runtime import distributed
 from protocols.runtime.console import progress
@@ -31,6 +31,7 @@ from registry.results import ModelFacts
 from registry.storage import Stored
 
 PROGRESS_SECONDS = 15.0
+Outcomes = dict[Episode, Outcome]
 
 
 class Progress(Stored):
@@ -53,38 +54,33 @@ def score_job(job: Job, hardware: Hardware, *, wait: bool = True) -> None:
         wanted = {episode for episodes in (job.lists if job.masks_folder else lists) for episode in episodes.episodes}
         if not wanted:
             return
-        method = load_for_eval(job.model, list(job.stage_checkpoints())).to(hardware.device)
+        method = load_job(job).to(hardware.device)
         check_independent(method, job.fold, job.lists[0].episodes, hardware)
-        outcomes, seconds = _count(job, method, wanted, path, hardware)
+        outcomes, seconds = _evaluate_resumably(job, method, wanted, path, hardware)
 
         def save() -> None:
-            model = _model_facts(job, method)
-            for episodes in lists:
-                _save(
-                    job, method, model, episodes, outcomes, seconds * len(episodes.episodes) / len(outcomes), hardware
-                )
+            _save_results(job, method, lists, outcomes, seconds, hardware)
             if outcomes.keys() == wanted:  # otherwise it also holds the work of another, unfinished command
                 path.unlink(missing_ok=True)
 
         distributed.run_on_main(save)
 
 
-def _count(
+def _evaluate_resumably(
     job: Job, method: Method, episodes: set[Episode], path: Path, hardware: Hardware
-) -> tuple[dict[Episode, Outcome], float]:
-    """The outcomes of all seeds' episodes, which run together to share the cache, and the seconds that they took."""
-    before = distributed.run_on_main(
-        lambda: Progress.load(path) if path.exists() and not job.masks_folder else Progress()
-    )
-    similarities = before.similarities or (None,) * len(before.counted)
-    outcomes = {episode: Outcome(row, each) for (episode, row), each in zip(before.counted, similarities, strict=True)}
+) -> tuple[Outcomes, float]:
+    """Returns the episodes' outcomes and the seconds that they took. All seeds run together, to share the cache."""
+    resume = not job.masks_folder  # masks are written only for the episodes that run now
+    before = distributed.run_on_main(lambda: Progress.load(path) if resume and path.exists() else Progress())
+    cosines = before.similarities or (None,) * len(before.counted)
+    outcomes = {episode: Outcome(row, cosine) for (episode, row), cosine in zip(before.counted, cosines, strict=True)}
     left = episodes - outcomes.keys()
     start = saved = time.perf_counter()
 
     def seconds() -> float:
         return before.seconds + time.perf_counter() - start
 
-    def keep() -> None:
+    def save_progress() -> None:
         if distributed.IS_MAIN:
             counted = tuple((episode, outcome.counts) for episode, outcome in outcomes.items())
             similarities = tuple(outcome.similarity for outcome in outcomes.values())
@@ -92,61 +88,50 @@ def _count(
 
     with progress(f"Scoring {job}", len(episodes), "episode", done=len(episodes) - len(left)) as bar:
         try:
-            watch = _mask_writer(job, job.masks_folder, method.frame) if job.masks_folder else None
-            for batch in evaluate(method, job.fold, left, hardware, job.options.precision, watch):
+            on_batch = _mask_writer(job, job.masks_folder, method.frame) if job.masks_folder else None
+            for batch in evaluate(method, job.fold, left, hardware, job.options.precision, on_batch):
                 outcomes.update(batch)
                 bar.update(len(batch))
                 if time.perf_counter() - saved >= PROGRESS_SECONDS:
-                    keep()
+                    save_progress()
                     saved = time.perf_counter()
         except KeyboardInterrupt:
-            keep()
+            save_progress()
             raise
     return outcomes, seconds()
 
 
-def _mask_writer(job: Job, folder: Path, frame: Frame) -> Callable[[BatchOutput], None]:
-    """Saves each prediction where `score` looks for an outside model's."""
-    names = {
-        episode: name
-        for episodes in job.lists
-        for episode, name in zip(episodes.episodes, mask_names(job.fold, episodes), strict=True)
-    }
+def _mask_writer(job: Job, folder: Path, frame: Frame) -> BatchHook:
+    """Returns a hook that saves each predicted mask under the name that `fssbench score` looks for."""
+    names = dict[Episode, str]()
+    for episodes in job.lists:
+        names.update(zip(episodes.episodes, mask_names(job.fold, episodes), strict=True))
 
     def write(batch: BatchOutput) -> None:
         for episode, scores, truth in zip(batch.episodes, batch.prediction.scores, batch.truths, strict=True):
-            found = margins(scores[None], frame, truth.shape, job.fold.protocol.rules.score_size)[0] > 0
-            write_image(folder / names[episode], found.cpu().numpy() * np.uint8(255))
+            predicted = margins(scores[None], frame, truth.shape, job.fold.protocol.rules.score_size)[0] > 0
+            write_image(folder / names[episode], predicted.cpu().numpy() * np.uint8(255))
 
     return write
 
 
-def _save(
-    job: Job,
-    method: Method,
-    model: ModelFacts,
-    episodes: EpisodeList,
-    outcomes: Mapping[Episode, Outcome],
-    seconds: float,
-    hardware: Hardware,
+def _save_results(
+    job: Job, method: Method, lists: Sequence[EpisodeList], outcomes: Outcomes, seconds: float, hardware: Hardware
 ) -> None:
-    wanted, sampler = method.unlabelled, job.fold.test_sampler
-    short = sum(len(sampler.unlabelled(each, wanted.count, wanted.source)) < wanted.count for each in episodes.episodes)
-    listed = [outcomes[episode] for episode in episodes.episodes]
-    save_result(
-        job.options.out,
-        job.identity(episodes),
-        model,
-        job.fold,
-        episodes,
-        provenance(hardware.name, job.options.precision, hardware.batch_for(method.frame.size), seconds, short),
-        [outcome.counts for outcome in listed],
-        _mean_similarity(listed),
-    )
+    """Writes a result for each episode list, with its share of the seconds."""
+    model, batch_size = _model_facts(job, method), hardware.batch_for(method.frame.size)
+    count, source, sampler = method.unlabelled.count, method.unlabelled.source, job.fold.test_sampler
+    for episodes in lists:
+        short = sum(len(sampler.unlabelled(episode, count, source)) < count for episode in episodes.episodes)
+        listed = [outcomes[episode] for episode in episodes.episodes]
+        counts, similarity = [outcome.counts for outcome in listed], _mean_similarity(listed)
+        share = seconds * len(listed) / len(outcomes)
+        run_info = provenance(hardware.name, job.options.precision, batch_size, share, short)
+        save_result(job.options.out, job.identity(episodes), model, job.fold, episodes, run_info, counts, similarity)
 
 
 def _mean_similarity(outcomes: Sequence[Outcome]) -> float | None:
-    """Within each class, then over the classes."""
+    """Averages the similarities within each class, then over the classes. Returns None if any is missing."""
     by_class = defaultdict(list)
     for outcome in outcomes:
         if outcome.similarity is None:
@@ -157,14 +142,11 @@ def _mean_similarity(outcomes: Sequence[Outcome]) -> float | None:
 
 def _model_facts(job: Job, method: Method) -> ModelFacts:
     config, stage_dirs = job.config, list(job.stage_checkpoints())
-    # A slot may have been filled for another method or under another recipe's name, so this run's own header counts.
+    # A folder may have been trained for another method or recipe name, so this run's header counts, not the stored one.
     header = job.header or (stage_dirs[-1].header if stage_dirs else None)
-    codes = (
-        [(job.header.code, config.code)]
-        if job.header
-        else [(stage_dir.header.code, stage_dir.config.code) for stage_dir in stage_dirs]
-    )
     stored = job.header or (CheckpointMeta.of(stage_dirs[-1].weights) if stage_dirs else None)
+    stage_codes = [(stage_dir.header.code, stage_dir.config.code) for stage_dir in stage_dirs]
+    codes = [(job.header.code, config.code)] if job.header else stage_codes
     return ModelFacts(
         method=config.method,
         title=config.title,
@@ -177,13 +159,13 @@ def _model_facts(job: Job, method: Method) -> ModelFacts:
         | (job.fold.protocol.test_only_changes if stage_dirs else {}),
         origin=job.origin,
         checkpoint=job.options.checkpoint or "",
-        trained_code=" ".join(then for then, now in codes if then != now),
+        trained_code=" ".join(trained for trained, current in codes if trained != current),
         train_data_hash=header.data_hash if header else "",
         train_images=header.images if header else 0,
         trained_for=header.purpose if header and header.purpose != job.fold.protocol.purpose else "",
         trained_on=stored.hardware if stored else "",
         train_seed=job.train_seed,
-        encoder_weights=config.settings["weights"] if job.header else identifying(config.settings)["weights"],
+        encoder_weights=config.settings["weights"] if job.header else with_weights_digest(config.settings)["weights"],
         weights_hash=weights_hash(method),
         unlabelled=method.unlabelled.count,
         unlabelled_source=method.unlabelled.source,

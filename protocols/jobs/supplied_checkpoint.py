@@ -11,7 +11,7 @@ from registry import UserError
 
 
 def find_checkpoint(template: str, method: str, fold: int) -> tuple[Path, CheckpointMeta | None]:
-    """The file for a method and a fold, and its header if it is ours."""
+    """Returns the checkpoint file for a method and a fold, and its header if fssbench wrote it."""
     path = Path(template.replace("{method}", method).replace("{fold}", str(fold))).expanduser()
     matches = [path] if path.is_file() else sorted(filter(Path.is_file, map(Path, glob.glob(str(path)))))  # noqa: PTH207
     if not matches:
@@ -34,7 +34,7 @@ def find_checkpoint(template: str, method: str, fold: int) -> tuple[Path, Checkp
 
 
 def check_checkpoint(path: Path, header: CheckpointMeta | None, config: MethodConfig, options: Options) -> None:
-    """Refuses one of our checkpoints if the settings or the code would misdescribe it."""
+    """Raises a `UserError` if the settings or the present code would misdescribe a checkpoint that fssbench wrote."""
     if header is None:
         return
     for key in ("backbone", "weights"):
@@ -42,7 +42,6 @@ def check_checkpoint(path: Path, header: CheckpointMeta | None, config: MethodCo
             raise UserError(f"{path} brings its own encoder, trained with {key}={header.settings[key]}. Drop {key}.")
     if header.code != config.code and options.changed_code != "reuse":
         raise UserError(
-            f"The code of '{config.method}' has changed since {path} was trained. Pass "
-            "--changed-code reuse to score it "
-            "with the present code, or drop --checkpoint to retrain."
+            f"The code of '{config.method}' has changed since {path} was trained. Pass --changed-code reuse to score "
+            "it with the present code, or drop --checkpoint to retrain."
         )
