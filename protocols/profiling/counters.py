@@ -15,27 +15,27 @@ OTHER = "other"
 
 
 def _attention_flops(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
-    """From the `(B, heads, n, C)` shapes: the scores, and the sum under them."""
+    """Returns the FLOPs of attention's scores and weighted sum, from the `(B, heads, n, C)` shapes of its inputs."""
     return 2 * query[0] * query[1] * query[2] * key[2] * (query[3] + value[3])
 
 
 def macs_by_component(network: nn.Module, work: Callable[[], object]) -> dict[str, int]:
-    """The multiply-accumulates of the products, convolutions and attention in `work`, by the network's children.
+    """Returns the multiply-accumulates of the products, convolutions and attention in `work`, by child module.
 
     Element-wise work, norms and resizing are not counted, as is the custom. Products outside any child go to `other`.
     """
     fused = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}  # torch counts it as nothing
     counter, flops, owners = FlopCounterMode(display=False, custom_mapping=fused), Counter[str](), [OTHER]
 
-    def settle() -> None:
+    def attribute_flops() -> None:
         flops[owners[-1]] += counter.get_total_flops() - flops.total()
 
     def enter(name: str) -> None:
-        settle()
+        attribute_flops()
         owners.append(name)
 
     def leave(*_: object) -> None:
-        settle()
+        attribute_flops()
         owners.pop()
 
     with ExitStack() as stack, _unfused():
@@ -45,33 +45,33 @@ def macs_by_component(network: nn.Module, work: Callable[[], object]) -> dict[st
                 stack.enter_context(module.register_forward_hook(leave))
         with counter:
             work()
-            settle()
+            attribute_flops()
     return {name: count // 2 for name, count in flops.items()}
 
 
 class PeakMemory(TorchDispatchMode):
-    """The most bytes that the tensors made under it hold at once, on any device. Libraries' scratch space is apart."""
+    """Records the peak bytes held by the tensors made under it, on any device, without libraries' scratch space."""
 
     def __init__(self) -> None:
         super().__init__()
         self.peak = self._held = 0
-        self._known: set[int] = set()
+        self._addresses: set[int] = set()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = function(*args, **(kwargs or {}))
-        given = {each.untyped_storage().data_ptr() for each in args if isinstance(each, torch.Tensor)}
+        inputs = {arg.untyped_storage().data_ptr() for arg in args if isinstance(arg, torch.Tensor)}
         for tensor in output if isinstance(output, tuple | list) else [output]:
             if isinstance(tensor, torch.Tensor):
                 storage = tensor.untyped_storage()
-                if (address := storage.data_ptr()) not in given and address not in self._known:
-                    self._known.add(address)
+                if (address := storage.data_ptr()) not in inputs and address not in self._addresses:
+                    self._addresses.add(address)
                     self._held += storage.nbytes()
                     weakref.finalize(storage, self._release, address, storage.nbytes())
         self.peak = max(self.peak, self._held)
         return output
 
     def _release(self, address: int, size: int) -> None:
-        self._known.discard(address)
+        self._addresses.discard(address)
         self._held -= size
 
 

@@ -27,36 +27,36 @@ WARM_UPS = 2
 Supports = list[tuple[np.ndarray, np.ndarray]]
 
 
-def kept_profile(model: ModelSpec, benchmark: str, options: Options) -> Profile:
-    """The model's profile in the output folder, measured now if it is not there."""
+def cached_profile(model: ModelSpec, benchmark: str, options: Options) -> Profile:
+    """Returns the model's profile from the output folder, and measures it first if it is not there."""
     path = _path(model, benchmark, options)
-    return Profile.load(path) if path.exists() else new_profile(model, benchmark, options, REPEATS)
+    return Profile.load(path) if path.exists() else measure_profile(model, benchmark, options, REPEATS)
 
 
-def new_profile(model: ModelSpec, benchmark: str, options: Options, repeats: int) -> Profile:
+def measure_profile(model: ModelSpec, benchmark: str, options: Options, repeats: int) -> Profile:
     """Measures the model on that benchmark's recipe, and writes the profile."""
     hardware, config, path = Hardware.of(options), model.config, _path(model, benchmark, options)
     with hardware.oom_hint():
         method: Method = build_model(model).to(hardware.device).eval()
-        size, others = method.frame.size, method.unlabelled.count
-        images = [_scene(number, size) for number in range(model.shots + others + hardware.batch_for(size))]
+        size, unlabelled_count = method.frame.size, method.unlabelled.count
+        images = [_scene(index, size) for index in range(model.shots + unlabelled_count + hardware.batch_for(size))]
         supports, rest = images[: model.shots], [pixels for pixels, _ in images[model.shots :]]
-        unlabelled, queries = rest[:others], rest[others:]
+        unlabelled, queries = rest[:unlabelled_count], rest[unlabelled_count:]
 
-        def prompt(supports: Supports = supports) -> FixedSupportModel:
+        def with_supports(supports: Supports = supports) -> FixedSupportModel:
             return FixedSupportModel(method, supports, unlabelled, hardware, options.precision)
 
         def episode(supports: Supports = supports) -> None:
-            prompted = prompt(supports)
-            (margins(prompted.scores(prompted.encoded(queries[:1])), method.frame, (size, size)) > 0).cpu()
+            fixed = with_supports(supports)
+            (margins(fixed.scores(fixed.encode(queries[:1])), method.frame, (size, size)) > 0).cpu()
 
         with PeakMemory() as memory:  # first, so that it sees what the method keeps from its first call
             episode()
         latencies = _timed(episode, repeats, hardware, f"Timing {config.title}")
         inspecting = _timed(lambda: list(map(method.inspect_unlabelled, unlabelled)), min(5, repeats), hardware)
         macs = macs_by_component(method, lambda: episode([(pixels, np.ones_like(mask)) for pixels, mask in supports]))
-        encoded = (prompted := prompt()).encoded(queries)
-        batches = _timed(lambda: prompted.scores(encoded), -(-repeats // 8), hardware, warm_ups=1)
+        encoded = (fixed := with_supports()).encode(queries)
+        batches = _timed(lambda: fixed.scores(encoded), -(-repeats // 8), hardware, warm_ups=1)
     profile = Profile(
         identity=path.stem.rpartition("-")[2],
         method=config.method,
@@ -66,7 +66,7 @@ def new_profile(model: ModelSpec, benchmark: str, options: Options, repeats: int
         changes={key: value for key, value in config.changes.items() if not key.startswith("train.")},
         benchmark=benchmark,
         shots=model.shots,
-        unlabelled=others,
+        unlabelled=unlabelled_count,
         size=size,
         components=_components(method, macs),
         latency_ms=1000 * float(np.median(latencies)),
@@ -99,7 +99,7 @@ def _scene(number: int, size: int) -> tuple[np.ndarray, np.ndarray]:
 def _timed(
     work: Callable[[], object], repeats: int, hardware: Hardware, label: str = "", *, warm_ups: int = WARM_UPS
 ) -> list[float]:
-    """The seconds of each repeat, until the device has finished it."""
+    """Returns the seconds of each repeat after the warm-up, including the wait for the device."""
     seconds = []
     with progress(label, warm_ups + repeats, "episode") as bar:
         for _ in range(warm_ups + repeats):
@@ -113,13 +113,13 @@ def _timed(
 
 
 def _components(method: nn.Module, macs: dict[str, int]) -> dict[str, Cost]:
-    owned = {name: list(child.parameters()) for name, child in method.named_children()}
+    by_child = {name: list(child.parameters()) for name, child in method.named_children()}
     costs = {
         name: Cost(
-            parameters=sum(each.numel() for each in parameters),
-            learnable=sum(each.numel() for each in parameters if each.requires_grad),
+            parameters=sum(tensor.numel() for tensor in parameters),
+            learnable=sum(tensor.numel() for tensor in parameters if tensor.requires_grad),
             macs=macs.get(name, 0),
         )
-        for name, parameters in (owned | {OTHER: list(method.parameters(recurse=False))}).items()
+        for name, parameters in (by_child | {OTHER: list(method.parameters(recurse=False))}).items()
     }
     return {name: cost for name, cost in costs.items() if cost != Cost()}
