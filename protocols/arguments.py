@@ -16,7 +16,7 @@ MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
 
 
 def new_parser(program: str, description: str | None) -> argparse.ArgumentParser:
-    """A parser that leaves out what the user did not give, so that defaults stand in one place."""
+    """Returns a parser that omits the flags that the user did not give, so that defaults are defined only once."""
     return argparse.ArgumentParser(program, description=description, argument_default=argparse.SUPPRESS)
 
 
@@ -24,28 +24,28 @@ def add_options(parser: argparse.ArgumentParser, names: Iterable[str], **helps: 
     """Adds a flag for each of those options. `helps` replaces the descriptions that do not suit the command."""
     for name in names:
         field = Options.model_fields[name]
-        shape, default = get_origin(field.annotation), field.default
-        details: dict[str, Any] = {"metavar": name.upper().split("_")[-1]}
+        origin, default = get_origin(field.annotation), field.default
+        keywords: dict[str, Any] = {"metavar": name.upper().split("_")[-1]}
         if field.annotation is bool:
-            details = {"action": "store_true"}
-        elif shape is Literal:
-            details = {"choices": get_args(field.annotation)}
-        elif shape in (tuple, dict):
-            details = {**MANY, "metavar": "N" if shape is tuple else "KEY=VALUE"}
-        shown = (
-            "" if not default or field.default_factory else f" (default: {default[0] if shape is tuple else default})"
-        )
-        parser.add_argument(_flag(name), dest=name, help=helps.get(name, f"{field.description}{shown}"), **details)
+            keywords = {"action": "store_true"}
+        elif origin is Literal:
+            keywords = {"choices": get_args(field.annotation)}
+        elif origin in (tuple, dict):
+            keywords = {**MANY, "metavar": "N" if origin is tuple else "KEY=VALUE"}
+        shown = ""
+        if default and not field.default_factory:
+            shown = f" (default: {default[0] if origin is tuple else default})"
+        parser.add_argument(_flag(name), dest=name, help=helps.get(name, f"{field.description}{shown}"), **keywords)
 
 
 def run_command(parser: argparse.ArgumentParser, argv: Sequence[str] | None, command: Callable[..., object]) -> int:
     """Calls the command with what the user gave, as keywords, and returns its exit status."""
     arguments = vars(parser.parse_args(argv))
-    return exit_status(lambda: command(**_checked(arguments)))
+    return exit_status(lambda: command(**_validated(arguments)))
 
 
-def _checked(arguments: dict[str, Any]) -> dict[str, Any]:
-    """The arguments, with the options among them validated and typed. An error names the flag."""
+def _validated(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arguments, with those that are `Options` validated and typed. An error names the flag."""
     given = {name: value for name, value in arguments.items() if name in Options.model_fields}
     if "settings" in given:
         given["settings"] = _settings(given["settings"])
@@ -54,7 +54,7 @@ def _checked(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_list(names: Any) -> list[Any]:
-    """What a Python caller gave as one item or as many."""
+    """Returns a list, whether a Python caller gave one name or several."""
     return [names] if isinstance(names, str | Path) else list(names)
 
 

@@ -20,16 +20,16 @@ SNAPSHOT = "resume.safetensors"
 
 
 class Header(Stored):
-    """A record in the header of a file of tensors."""
+    """Metadata that is stored in the header of a safetensors file."""
 
     @classmethod
     def of(cls, path: Path) -> Self:
-        """Reads what `save` stored in that file."""
+        """Reads the metadata that `save` stored in the file."""
         return cls.from_json(read_header(path) or "", origin=path)
 
 
 class CheckpointMeta(Header):
-    """How a checkpoint came to be. It holds no date, so the same training gives the same file.
+    """How a checkpoint was trained. It holds no date, so the same training gives the same file.
 
     Attributes:
         network: The method's registered name, or the class name of a part.
@@ -41,7 +41,7 @@ class CheckpointMeta(Header):
         purpose: The protocol that it was trained for, and whether under `--validate`.
         classes: The (data set, class) pairs that it has seen labelled.
         data_hash: The digest of the training split.
-        images: How many images that has.
+        images: The number of images in that split.
         seen_images: The pixel digest of each image that it may have seen; None in format 1.
         seed: The training seed.
         hardware: The device and the precision that finished it.
@@ -97,38 +97,38 @@ def save(path: Path, tensors: Mapping[str, "Tensor"], header: Header) -> None:
 
 
 def read_header(path: Path) -> str | None:
-    """The JSON that `save` stored; None for a safetensors file from elsewhere."""
+    """Returns the JSON that `save` stored, or None for a safetensors file from elsewhere."""
     with _opened(path, "numpy") as file:
         return (file.metadata() or {}).get(HEADER_KEY)
 
 
 def read_tensors(path: Path) -> dict[str, "Tensor"]:
-    """The tensors, on the CPU."""
+    """Returns the file's tensors, on the CPU."""
     with _opened(path, "pt") as file:
         return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
 
 
 def load_strictly(network: "nn.Module", state: Mapping[str, "Tensor"], origin: Path) -> None:
     """Loads a state dict whose keys and shapes are exactly the network's."""
-    own = network.state_dict()
-    faults = [f"it lacks {key}" for key in own if key not in state]
-    faults += [f"it has the unknown entry {key}" for key in state if key not in own]
-    faults += [
-        f"its {key} is {tuple(state[key].shape)}, not {tuple(own[key].shape)}"
-        for key in own
-        if key in state and state[key].shape != own[key].shape
+    expected = network.state_dict()
+    errors = [f"it lacks {key}" for key in expected if key not in state]
+    errors += [f"it has the unknown entry {key}" for key in state if key not in expected]
+    errors += [
+        f"its {key} is {tuple(state[key].shape)}, not {tuple(expected[key].shape)}"
+        for key in expected
+        if key in state and state[key].shape != expected[key].shape
     ]
-    if faults:
-        more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
+    if errors:
+        more = f" (and {len(errors) - 1} more)" if len(errors) > 1 else ""
         raise UserError(
-            f"{origin} does not fit {type(network).__name__}: {faults[0]}{more}. Use the shots, backbone "
+            f"{origin} does not fit {type(network).__name__}: {errors[0]}{more}. Use the shots, backbone "
             "and settings that it was trained with."
         )
     network.load_state_dict(state)
 
 
 def is_safetensors(path: Path) -> bool:
-    """Whether the file starts as one does: a length, then a JSON object."""
+    """Returns whether the file starts as a safetensors file does: with a length, then a JSON object."""
     with path.open("rb") as file:
         return file.read(9)[8:] == b"{"
 

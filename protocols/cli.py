@@ -19,7 +19,7 @@ VERBS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The command line."""
+    """Runs the command that the first argument names, and returns its exit status."""
     parser = argparse.ArgumentParser("fssbench", description="Few-shot segmentation methods on shared episodes.")
     verbs = parser.add_subparsers(dest="verb", required=True)
     for verb, (_, purpose) in VERBS.items():

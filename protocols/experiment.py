@@ -1,4 +1,4 @@
-"""From a request to its results."""
+"""Turns the methods, protocols and options that a user asks for into jobs, and runs them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -23,7 +23,7 @@ RULE_PREFIXES = ("protocol.", "test.protocol.")
 
 
 def jobs_for(methods: Sequence[str], protocols: Sequence[str], options: Options, *, strict: bool = True) -> list[Job]:
-    """A job for each protocol, fold, method and training seed, with its data and its checkpoint checked.
+    """Returns a job for each protocol, fold, method and training seed, with its data and its checkpoint checked.
 
     If `strict`, a setting that none of the methods has is an error.
     """
@@ -34,15 +34,14 @@ def jobs_for(methods: Sequence[str], protocols: Sequence[str], options: Options,
     return jobs
 
 
-def finish(jobs: Sequence[Job], options: Options) -> list[Result]:
+def run_jobs(jobs: Sequence[Job], options: Options) -> list[Result]:
     """Trains and scores what `options.out` lacks, and returns every job's results."""
-    if pending := [
-        jobs[place] for place in distributed.run_on_main(lambda: [n for n, job in enumerate(jobs) if not job.finished])
-    ]:
+    unfinished = distributed.run_on_main(lambda: [index for index, job in enumerate(jobs) if not job.finished])
+    if unfinished:
         options.out.mkdir(parents=True, exist_ok=True)
         from protocols.jobs.runner import execute
 
-        execute(pending, options)
+        execute([jobs[index] for index in unfinished], options)
     else:
         log("Nothing to train or score: every result is already there.")
     return distributed.run_on_main(
@@ -51,16 +50,15 @@ def finish(jobs: Sequence[Job], options: Options) -> list[Result]:
 
 
 def method_names(methods: Sequence[str | Path]) -> list[str]:
-    """The registered names, once each, with those that Python files register."""
-    found = (
-        METHODS.add_file(Path(each)) if each.endswith(".py") else [METHODS.entry(each).name]
-        for each in map(str, methods)
-    )
-    return list(dict.fromkeys(name for names in found for name in names))
+    """Returns the registered name of each method, once. A Python file stands for the methods that it registers."""
+    names: list[str] = []
+    for method in map(str, methods):
+        names += METHODS.add_file(Path(method)) if method.endswith(".py") else [METHODS.entry(method).name]
+    return list(dict.fromkeys(names))
 
 
 def protocol_for(name: str | Path, data: Path, settings: Mapping[str, Any], *, validate: bool = False) -> Protocol:
-    """The protocol of that name, under those of the settings that are rules."""
+    """Returns the named protocol, with the `protocol.` and `test.protocol.` settings applied to its rules."""
     rules, test_rules = (
         {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}
         for prefix in RULE_PREFIXES
@@ -69,14 +67,14 @@ def protocol_for(name: str | Path, data: Path, settings: Mapping[str, Any], *, v
 
 
 def episode_lists(name: str | Path, options: Options) -> list[tuple[Fold, EpisodeList]]:
-    """The test episodes of each fold and seed, for a command that runs no method."""
+    """Returns the test episodes of each fold and seed, for a command that runs no method."""
     check_known(options.settings, [])
     return [(fold, episodes) for fold, lists in _folds(name, options) for episodes in lists]
 
 
 def check_known(overrides: Mapping[str, Any], configs: Sequence[MethodConfig]) -> None:
-    """A setting applies to the methods that have it, and at least one must."""
-    known = {key for config in configs for key in config.known}
+    """Raises a `UserError` for a setting that no method has, and logs the methods that a setting does not apply to."""
+    known = {key for config in configs for key in config.valid_keys}
     for key in (key for key in overrides if not key.startswith(RULE_PREFIXES)):
         if key not in known:
             rules = {f"protocol.{rule}" for rule in Rules.model_fields}
@@ -86,7 +84,7 @@ def check_known(overrides: Mapping[str, Any], configs: Sequence[MethodConfig]) -
         others = {
             config.method: None
             for config in configs
-            if key not in config.known or (key.startswith("train.") and not config.recipe)
+            if key not in config.valid_keys or (key.startswith("train.") and not config.recipe)
         }
         if others:
             log(f"{key} does not apply to {', '.join(others)}.")
@@ -108,15 +106,15 @@ def _jobs(methods: Sequence[str], name: str, options: Options) -> Iterator[Job]:
         for method in methods:
             path, header = find_checkpoint(template, method, fold.number) if template else (None, None)
             config = resolve_config(method, fold.protocol.recipe_context, recipe, overrides, header or path)
-            tested = unseen_part(fold, path, header, options) if path else fold
-            drawn = lists if tested is fold else [tested.episodes(each.seed, len(each.episodes)) for each in lists]
+            test_fold = unseen_part(fold, path, header, options) if path else fold
+            drawn = lists if test_fold is fold else [test_fold.episodes(old.seed, len(old.episodes)) for old in lists]
             if path:
                 check_checkpoint(path, header, config, options)
             for seed in [header.seed] if header else _train_seeds(config, options, imported=path is not None):
-                yield Job(config, tested, seed, drawn, options, path, header)
+                yield Job(config, test_fold, seed, drawn, options, path, header)
 
 
 def _train_seeds(config: MethodConfig, options: Options, *, imported: bool) -> Sequence[int]:
-    """Weights that no seed can move are scored once."""
+    """Returns the training seeds to run: just 0 if no seed can change the weights."""
     seeded = not imported and (config.recipe or config.settings["weights"] == "random")
     return list(dict.fromkeys(options.train_seeds)) if seeded else [0]

@@ -25,20 +25,20 @@ def export(protocol: str | Path, to: str | Path, **options: Any) -> Path:
         to: A new folder, or that of an earlier export.
         **options: `data`, `folds`, `seeds`, `episodes` and `settings`, as `run` takes them.
     """
-    from protocols.evaluation.external import exported
+    from protocols.evaluation.external import export_episodes
     from protocols.experiment import episode_lists
 
     lists, file = episode_lists(protocol, Options.among(EPISODE_OPTIONS, options)), Path(to) / "episodes.json"
     if file.exists() and not file.read_bytes().startswith(b'{\n "fssbench_export"'):
         raise UserError(f"{file} is not from an earlier export, and would be lost. Give another folder as --to.")
-    episodes = [each for fold, listed in lists for each in exported(fold, listed, file.parent)]
+    episodes = [entry for fold, listed in lists for entry in export_episodes(fold, listed, file.parent)]
     header = {"fssbench_export": FORMAT, "masks": MASKS, "score_size": lists[0][0].protocol.rules.score_size}
     write_text(file, json.dumps(header | {"episodes": episodes}, indent=1) + "\n")
     return file
 
 
 def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.export") -> int:
-    """The command line."""
+    """Runs the command with these arguments, and returns its exit status."""
     parser = new_parser(program, __doc__)
     parser.add_argument("--protocol", required=True, metavar="NAME", help="such as isaid-1shot, or a YAML file")
     parser.add_argument("--to", required=True, metavar="FOLDER", help="where episodes.json and the support masks go")

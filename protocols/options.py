@@ -1,4 +1,4 @@
-"""What a user can ask of `run`, besides the methods and the protocols."""
+"""The options of `run`, besides the methods and the protocols."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -12,9 +12,9 @@ from registry.records import Record
 
 MAX_EPISODES = 1_000_000
 REPEATS = 20
-"""Episodes that a profile times."""
+"""The number of episodes that a profile times by default."""
 EPISODE_OPTIONS = ("data", "folds", "seeds", "episodes", "settings")
-"""Those that decide a protocol's test episodes."""
+"""The options that decide a protocol's test episodes."""
 
 
 class Options(Record):
@@ -72,7 +72,7 @@ class Options(Record):
 
     @property
     def overrides(self) -> dict[str, Any]:
-        """The settings, with the backbone among them."""
+        """The `--set` settings, with `--backbone` among them."""
         if self.backbone is None:
             return dict(self.settings)
         if self.settings.get("backbone", self.backbone) != self.backbone:

@@ -33,28 +33,28 @@ def predict(
         out: The folder. Only files that an earlier call wrote are replaced.
         method: A registered name, or a Python file.
         unlabelled: Files or folders, for a method that takes unlabelled images.
-        **options: Those of `Predictor`.
+        **options: The keyword arguments of `Predictor`.
 
     Raises:
         UserError: If a query cannot be read, once the others are done.
     """
-    labelled = [each if isinstance(each, Support) else Support(*each) for each in supports]
-    others, folder = outputs.image_paths(as_list(unlabelled)), Path(out).expanduser()
-    given = [each for support in labelled for each in (support.image, support.mask, support.scribble)]
-    inputs = [*others, *(Path(each).expanduser() for each in given if isinstance(each, str | Path))]
-    plans = outputs.planned(outputs.image_paths(as_list(queries)), inputs, folder)
-    predictor, written, faults = Predictor(labelled, method, unlabelled=others, **options), [], []
-    with progress("Predicting" * (len(plans) > 1), len(plans), "image") as bar:
-        for query, files in plans.items():
+    labelled = [support if isinstance(support, Support) else Support(*support) for support in supports]
+    unlabelled_files, folder = outputs.image_paths(as_list(unlabelled)), Path(out).expanduser()
+    sources = [source for support in labelled for source in (support.image, support.mask, support.scribble)]
+    inputs = [*unlabelled_files, *(Path(source).expanduser() for source in sources if isinstance(source, str | Path))]
+    output_files = outputs.planned(outputs.image_paths(as_list(queries)), inputs, folder)
+    predictor, written, errors = Predictor(labelled, method, unlabelled=unlabelled_files, **options), [], []
+    with progress("Predicting" if len(output_files) > 1 else "", len(output_files), "image") as bar:
+        for query, files in output_files.items():
             try:
                 with predictor.open(query) as raster:
                     written.append(outputs.write(files, raster, predictor.strips(raster)))
             except UserError as error:
-                faults.append(str(error))
+                errors.append(str(error))
             bar.update()
-    if faults:
+    if errors:
         done = f"\nThe other {len(written)} masks are in {folder}." if written else ""
-        raise UserError("\n".join(dict.fromkeys(faults)) + done)
+        raise UserError("\n".join(dict.fromkeys(errors)) + done)
     return written
 
 
@@ -67,13 +67,13 @@ def _command(**arguments: Any) -> None:
             boxes[image].append([float(number) for number in box])
         except ValueError:
             raise UserError(f"--box {image} {' '.join(box)} needs four numbers after the image. Correct it.") from None
-    supports += [Support(image, boxes=own) for image, own in boxes.items()]
+    supports += [Support(image, boxes=image_boxes) for image, image_boxes in boxes.items()]
     written = predict(supports, **arguments)
     print(f"{len(written):,} {'masks' if written[1:] else 'mask'} in {written[0].parent}, with overlays in overlays/.")
 
 
 def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.predict") -> int:
-    """The command line."""
+    """Runs the command with these arguments, and returns its exit status."""
     parser = new_parser(program, __doc__)
     add, again = parser.add_argument, "; give it again for more"
     add("--support", nargs=2, action="append", metavar=("IMAGE", "MASK"), help=f"a labelled image{again}")

@@ -58,21 +58,21 @@ def prepare(
     if download and not benchmark.downloads:
         raise UserError(f"{dataset} has no stable public address. Download it yourself, and pass its folder as --from.")
     folder = Path(to or Options().data / dataset).expanduser().absolute()
-    fetched, pieces = folder / ".downloads", []
+    download_dir, tasks = folder / ".downloads", []
     if source:
         raw = Path(source).expanduser()
         if not raw.is_dir():
             raise UserError(f"--from {raw} is not a folder. Give the one that holds the publisher's files.")
         if folder.resolve().is_relative_to(raw.resolve()):
             raise UserError(f"--to {folder} lies in --from {raw}, which is never changed. Give a folder outside it.")
-        pieces = benchmark.prepare_tasks(raw, skip=skip_unpaired)
+        tasks = benchmark.prepare_tasks(raw, skip=skip_unpaired)
     with preparation.filling(folder, dataset):
         if download and not preparation.holds(folder, [url.rpartition("/")[2] for url in benchmark.downloads]):
-            pieces = benchmark.prepare_tasks(downloads.download(benchmark.downloads, fetched, mirror), skip=False)
+            tasks = benchmark.prepare_tasks(downloads.download(benchmark.downloads, download_dir, mirror), skip=False)
         threads = max(1, Options().workers if workers is None else workers)
-        written = preparation.fill(folder, pieces, f"Preparing {dataset}", threads)
+        written = preparation.fill(folder, tasks, f"Preparing {dataset}", threads)
     if download:
-        shutil.rmtree(fetched, ignore_errors=True)
+        shutil.rmtree(download_dir, ignore_errors=True)
     log(f"{folder} is ready." if written else f"{folder} was already up to date.")
     return folder
 
@@ -90,7 +90,7 @@ def _command(**arguments: Any) -> None:
 
 
 def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.prepare") -> int:
-    """The command line."""
+    """Runs the command with these arguments, and returns its exit status."""
     parser = new_parser(program, __doc__)
     parser.add_argument("dataset", help=", ".join(_preparable()))
     parser.add_argument("--from", dest="source", metavar="RAW", help="the publisher's folders or archives")

@@ -28,9 +28,9 @@ def profile(
 
     Args:
         methods: Registered names, or Python files.
-        protocols: They give K, the input's size and the number of base classes.
+        protocols: Names or YAML files, which give K, the input's size and the number of base classes.
         repeats: Episodes to time.
-        **options: Those of `run` that `OPTIONS` names.
+        **options: The options of `run` that `OPTIONS` names.
     """
     from protocols.experiment import check_known, method_names, protocol_for
     from protocols.jobs.config import resolve_config
@@ -48,10 +48,10 @@ def profile(
     check_known(given.overrides, [model.config for model, _ in models])
     check_writable(given.out, ["components.csv"], ["costs"])
 
-    from protocols.profiling.profiler import new_profile
+    from protocols.profiling.profiler import measure_profile
 
     given.out.mkdir(parents=True, exist_ok=True)
-    profiles = [new_profile(model, benchmark, given, repeats) for model, benchmark in models]
+    profiles = [measure_profile(model, benchmark, given, repeats) for model, benchmark in models]
     write_tables(given.out).warn_of_errors()
     return profiles
 
@@ -63,7 +63,7 @@ def _command(**arguments: Any) -> None:
 
 
 def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.profile") -> int:
-    """The command line."""
+    """Runs the command with these arguments, and returns its exit status."""
     parser = new_parser(program, __doc__)
     parser.add_argument("--method", dest="methods", required=True, **MANY, metavar="NAME", help="names, or .py files")
     parser.add_argument("--protocol", dest="protocols", **MANY, metavar="NAME", help="(default: isaid-1shot)")

@@ -42,7 +42,7 @@ def run(
         UserError: With the cause and the remedy.
     """
     from protocols.evaluation.results import now, save_invocation
-    from protocols.experiment import finish, jobs_for
+    from protocols.experiment import jobs_for, run_jobs
     from protocols.jobs.supplied_checkpoint import find_checkpoint
 
     given, methods, protocols, keys = Options.parse(options), as_list(methods), as_list(protocols), list[str]()
@@ -54,7 +54,7 @@ def run(
     elif methods and protocols:
         jobs = jobs_for(methods, protocols, given)
         check_output(given, [job.fold.facts(job.lists[0]) for job in jobs])
-        results = finish(jobs, given)
+        results = run_jobs(jobs, given)
     else:
         raise UserError(
             "Give --method and --protocol, for example --method agmtr --protocol demo-1shot, or give --study. "
@@ -73,12 +73,9 @@ def run(
 def check_output(
     options: Options, scored: Sequence[ProtocolFacts], studies: Mapping[str, Layout] | None = None
 ) -> None:
-    """Refuses, before any work is done, an output folder in which `tabulate` would replace a file of the user's.
+    """Raises a `UserError`, before any work is done, if `tabulate` would replace one of the user's own files.
 
-    Args:
-        options: The command's.
-        scored: What it is about to score on.
-        studies: The layouts of its studies, by name.
+    `scored` describes the folds that are about to be scored, and `studies` holds each study's layout by name.
     """
     files, tables = ["results.csv", "classes.csv"], [table_name(facts) for facts in scored]
     if options.report:
@@ -94,7 +91,7 @@ def check_output(
 
 
 def tabulate(results: Sequence[Result], options: Options, *, studies: Sequence[str] = (), show: bool) -> None:
-    """Rewrites the output folder's tables. To `show` them is to print those results, or those studies' tables."""
+    """Rewrites the output folder's tables. With `show`, also prints those of the results, or of the studies."""
     out, report = options.out, write_tables(options.out, intervals=options.intervals, published=options.published)
     keys = studies or {table_key(result.protocol) for result in results}
     written = [table for table in report.tables if table.key in keys]
@@ -144,7 +141,7 @@ def _command(**arguments: Any) -> None:
 
 
 def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.run") -> int:
-    """The command line."""
+    """Runs the command with these arguments, and returns its exit status."""
     parser = new_parser(program, __doc__)
     names: dict[str, Any] = {**MANY, "metavar": "NAME"}
     parser.add_argument("--method", dest="methods", **names, help="registered methods, or .py files that register some")

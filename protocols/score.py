@@ -22,7 +22,7 @@ def score(protocol: str | Path, masks: str | Path, name: str, *, show: bool = Fa
         masks: The folder in which each episode's `prediction` lies.
         name: The model's name in tables.
         show: Whether to print the scores.
-        **options: Those of the export, with `out`, and `backbone` for the tables to group by.
+        **options: The options of the export, with `out`, and `backbone` for the tables to group by.
     """
     from protocols.evaluation import external
     from protocols.evaluation.results import now, save_invocation
@@ -35,8 +35,8 @@ def score(protocol: str | Path, masks: str | Path, name: str, *, show: bool = Fa
     check_output(given, [fold.facts(episodes) for fold, episodes in lists])
     for fold, episodes in lists:
         external.check_present(fold, episodes, folder)
-    counted = [(fold, episodes, *external.counted(fold, episodes, folder)) for fold, episodes in lists]
-    results = [external.recorded(given.out, name, given.backbone or "unknown", folder, *each) for each in counted]
+    counts = [(fold, episodes, *external.count_masks(fold, episodes, folder)) for fold, episodes in lists]
+    results = [external.save_external_result(given, name, folder, *fold_counts) for fold_counts in counts]
 
     def masks_of(result: Result) -> Path:
         return folder / external.mask_folder(result.protocol.name, result.protocol.fold, result.protocol.seed)
@@ -47,7 +47,7 @@ def score(protocol: str | Path, masks: str | Path, name: str, *, show: bool = Fa
 
 
 def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.score") -> int:
-    """The command line."""
+    """Runs the command with these arguments, and returns its exit status."""
     parser = new_parser(program, __doc__)
     parser.add_argument("--protocol", required=True, metavar="NAME", help="as in the export")
     parser.add_argument("--masks", required=True, metavar="FOLDER", help="holds the mask of each episode")
