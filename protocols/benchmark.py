@@ -133,7 +133,7 @@ class Benchmark(ABC):
         """Returns the scene that each named tile was cut from, where its name shows that."""
         return {}
 
-    def standing(self, test: Index) -> Literal["official", "generated", "other"]:
+    def data_status(self, test: Index) -> Literal["official", "generated", "other"]:
         """Returns `official` if the test split has the counts behind the published scores, else `other`."""
         if self.known.test_classes:
             counts = Counter(label for areas in test.areas.values() for label, area in areas.items() if area >= 2048)

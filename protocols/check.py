@@ -144,7 +144,7 @@ def _verdict(protocol: "Protocol") -> str:
         "official": "The test split has the benchmark's known counts.",
         "generated": "These are generated scenes.",
         "other": "The test split matches no known counts, so tables will not compare its scores with published ones.",
-    }[protocol.benchmark.standing(protocol.test)]
+    }[protocol.benchmark.data_status(protocol.test)]
 
 
 def _write_overlays(fold: "Fold", folder: Path) -> None:

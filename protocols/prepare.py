@@ -66,11 +66,11 @@ def prepare(
         if folder.resolve().is_relative_to(raw.resolve()):
             raise UserError(f"--to {folder} lies in --from {raw}, which is never changed. Give a folder outside it.")
         tasks = benchmark.prepare_tasks(raw, skip=skip_unpaired)
-    with preparation.filling(folder, dataset):
-        if download and not preparation.holds(folder, [url.rpartition("/")[2] for url in benchmark.downloads]):
+    with preparation.claim_folder(folder, dataset):
+        if download and not preparation.tasks_done(folder, [url.rpartition("/")[2] for url in benchmark.downloads]):
             tasks = benchmark.prepare_tasks(downloads.download(benchmark.downloads, download_dir, mirror), skip=False)
         threads = max(1, Options().workers if workers is None else workers)
-        written = preparation.fill(folder, tasks, f"Preparing {dataset}", threads)
+        written = preparation.run_tasks(folder, tasks, f"Preparing {dataset}", threads)
     if download:
         shutil.rmtree(download_dir, ignore_errors=True)
     log(f"{folder} is ready." if written else f"{folder} was already up to date.")

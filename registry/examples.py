@@ -44,7 +44,7 @@ def examples_path(out: Path, identity: str) -> Path:
     return out / "examples" / f"{identity}.json"
 
 
-def shared_places(counts: tuple[Counts, ...]) -> list[int]:
+def shared_indices(counts: tuple[Counts, ...]) -> list[int]:
     """Returns the index of the first episode of each of the first classes drawn, which is the same for all methods."""
     firsts: dict[int, int] = {}
     for index, row in enumerate(counts):
@@ -52,7 +52,7 @@ def shared_places(counts: tuple[Counts, ...]) -> list[int]:
     return list(firsts.values())[:SHARED]
 
 
-def extreme_places(counts: tuple[Counts, ...]) -> tuple[list[int], list[int]]:
+def extreme_indices(counts: tuple[Counts, ...]) -> tuple[list[int], list[int]]:
     """Returns the indices of the best episodes by IoU, and of the worst. Ties go to the larger target."""
     areas = [row.true_positive + row.false_negative for row in counts]
     best, worst = (

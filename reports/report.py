@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from registry.command import exit_status
-from registry.examples import extreme_places
+from registry.examples import extreme_indices
 from reports.formats.markdown import SIGNS
 from reports.frame import format_settings, grouped_by, sorted_by
 from reports.output import PAGE, check_writable, locked_output
@@ -53,7 +53,7 @@ def _model(table: str, row: Row, pictures: dict[str, str]) -> dict[str, Any]:
     results, extremes = sorted_by(row.results, "shots", "fold", "seed"), []
     for seeds in grouped_by(results, "shots", "fold").values():
         shown = next((result for result in seeds if result.identity in pictures), seeds[0])
-        extremes.append((shown, extreme_places(shown.counts), pictures.get(shown.identity)))
+        extremes.append((shown, extreme_indices(shown.counts), pictures.get(shown.identity)))
     return {"table": table, "row": row, "results": results, "extremes": extremes}
 
 

@@ -51,5 +51,5 @@ class Demo(Benchmark):
     def scenes(self, names: Collection[str]) -> dict[str, str]:
         return {name: name for name in names}
 
-    def standing(self, test: Index) -> Literal["generated"]:
+    def data_status(self, test: Index) -> Literal["generated"]:
         return "generated"

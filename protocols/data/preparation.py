@@ -35,7 +35,7 @@ class PrepareTask(NamedTuple):
 
 
 @contextmanager
-def filling(folder: Path, dataset: str) -> Iterator[None]:
+def claim_folder(folder: Path, dataset: str) -> Iterator[None]:
     """Locks a folder that is new or holds this data set. Readers refuse the folder until the block succeeds."""
     if folder.is_dir() and not (folder / JOURNAL).exists() and any(folder.glob("[!.]*")):
         raise UserError(f"{folder} already holds files that prepare did not write. Give a new folder as --to.")
@@ -60,13 +60,13 @@ def check_sizes(files: tuple[object, object], image: tuple[int, ...], labels: tu
         raise UserError(f"{misfit}. Replace the one that is wrong.")
 
 
-def holds(folder: Path, names: Iterable[str]) -> bool:
+def tasks_done(folder: Path, names: Iterable[str]) -> bool:
     """Returns whether the named tasks have finished, and all their files are still in the folder."""
     done = _read_journal(folder)
     return all(name in done and _all_exist(folder, done[name][1]) for name in names)
 
 
-def fill(folder: Path, tasks: Sequence[PrepareTask], label: str, workers: int) -> int:
+def run_tasks(folder: Path, tasks: Sequence[PrepareTask], label: str, workers: int) -> int:
     """Runs the tasks that are new, changed or incomplete, and returns their number."""
     done = _read_journal(folder)
     stamps = {task.name: [*map(stamp, task.sources), *range(task.revision)] for task in tasks}

@@ -164,7 +164,7 @@ class Fold:
             rules=protocol.rules.for_scoring(),
             changes=protocol.test_changes,
             validation=protocol.validate,
-            data=benchmark.standing(protocol.test),
+            data=benchmark.data_status(protocol.test),
             data_hash=protocol.test.hash,
             images=len(protocol.test.areas),
             seed=episodes.seed,

@@ -10,7 +10,7 @@ from protocols.jobs.build import load_job
 from protocols.jobs.job import Job
 from protocols.runtime.device import Hardware
 from registry.episodes import Episode
-from registry.examples import Example, Examples, examples_path, extreme_places, pack, shared_places
+from registry.examples import Example, Examples, examples_path, extreme_indices, pack, shared_indices
 from registry.frame import Frame
 from registry.labels import resize_labels
 from registry.results import Result
@@ -21,8 +21,8 @@ SIDE = 224
 def save_examples(job: Job, hardware: Hardware) -> None:
     """Predicts the example episodes of the job's first list again, and saves them. The job must have been scored."""
     episodes, result = job.lists[0].episodes, Result.load(job.result_path(job.lists[0]))
-    best, worst = extreme_places(result.counts)
-    indices = {episodes[index]: index for index in (*shared_places(result.counts), *best, *worst)}
+    best, worst = extreme_indices(result.counts)
+    indices = {episodes[index]: index for index in (*shared_indices(result.counts), *best, *worst)}
     method, examples = load_job(job).to(hardware.device), {}
     for batch in predictions(method, job.fold, list(indices), hardware, job.options.precision):
         for row, (episode, truth) in enumerate(zip(batch.episodes, batch.truths, strict=True)):

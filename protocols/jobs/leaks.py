@@ -54,7 +54,7 @@ def unseen_part(fold: Fold, path: Path, header: CheckpointMeta | None, options: 
 def _seen_classes(header: CheckpointMeta, fold: Fold) -> list[int]:
     """Returns the tested classes that the training saw, in any data set and under any spelling."""
     protocol, split = fold.protocol, fold.protocol.test.split
-    if protocol.benchmark.standing(protocol.test) == "generated":  # a drawn bridge is not the class of real ones
+    if protocol.benchmark.data_status(protocol.test) == "generated":  # a drawn bridge is not the class of real ones
         return [label for label in fold.tested if (split.dataset, split.classes[label]) in header.classes]
     trained, own = header.classes, set(split.classes.values())
     if protocol.benchmark.source:  # as published, only the source's own novel classes must be unseen in the source

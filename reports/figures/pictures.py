@@ -9,14 +9,14 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from PIL import Image
 
-from registry.examples import Example, Examples, extreme_places, shared_places, unpack
+from registry.examples import Example, Examples, extreme_indices, shared_indices, unpack
 from registry.labels import BLUE, GREEN, RED, overlay
 from registry.results import Result
 
 
 def qualitative_grid(result: Result, methods: Mapping[str, Examples]) -> Figure:
     """Returns the first episode of each class as a column: its support, its truth and each method's prediction."""
-    indices = shared_places(result.counts)
+    indices = shared_indices(result.counts)
     first = [next(iter(methods.values())).episodes[index] for index in indices]
     rows = _inputs(first) | {
         f"{name} ": [_prediction(examples.episodes[index]) for index in indices] for name, examples in methods.items()
@@ -26,7 +26,7 @@ def qualitative_grid(result: Result, methods: Mapping[str, Examples]) -> Figure:
 
 def activation_grid(result: Result, examples: Examples) -> Figure | None:
     """Returns the first episode of each class under each of the method's activation maps; None if it has none."""
-    indices = shared_places(result.counts)
+    indices = shared_indices(result.counts)
     chosen = [examples.episodes[index] for index in indices]
     if not (count := len(chosen[0].activations)):
         return None
@@ -36,7 +36,7 @@ def activation_grid(result: Result, examples: Examples) -> Figure | None:
 
 def extremes_grid(result: Result, examples: Examples) -> Figure:
     """Returns the best episodes and then the worst, a column example."""
-    indices = [index for group in extreme_places(result.counts) for index in group]
+    indices = [index for group in extreme_indices(result.counts) for index in group]
     chosen = [examples.episodes[index] for index in indices]
     titles = [f"{_class_name(result, index)}\nIoU {result.counts[index].iou:.1f}" for index in indices]
     return _grid(_inputs(chosen) | {"Prediction": list(map(_prediction, chosen))}, titles)

@@ -143,8 +143,8 @@ def test_an_image_past_the_limit_is_refused(tiles, monkeypatch):
 
 def test_only_the_known_counts_are_official(tiles):
     areas = {f"{label}-{n}": {label: 2048} for label, row in enumerate(TABLE, 1) for n in range(row[2])}
-    assert ISaid().standing(Index(None, areas, {}, {}, {}, {})) == "official"
-    assert ISaid().standing(index(tiles)) == "other"
+    assert ISaid().data_status(Index(None, areas, {}, {}, {}, {})) == "official"
+    assert ISaid().data_status(index(tiles)) == "other"
 
 
 def test_demo_scenes_repeat_and_differ_between_splits():
