@@ -37,7 +37,8 @@ class LabelMap(NamedTuple):
         indexed = self.indexed
         if indexed is None and mask.palette is not None:
             colours = mask.palette[runs(mask.pixels)[0]].tolist()
-            indexed = not self.ids.keys() >= {*mask.palette.tolist()} or len({*colours}) < len(colours)
+            renumbered = self.ids.keys() >= {*mask.palette.tolist()} and len({*colours}) == len(colours)
+            indexed = len(mask.palette) == 2 or not renumbered  # a mask of one bit holds 0 and 1
         values = mask.values(indexed, black=self.ids.get(0, 0) != 0)
         ids = ({} if mask.nodata is None else {mask.nodata: IGNORE}) | dict(self.ids)
         distinct, indices, lengths = runs(values)

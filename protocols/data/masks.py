@@ -73,9 +73,10 @@ def decode(path: Path, *, scene: bool = False, exif: bool = True) -> Mask:
             colours = np.array([*(image.getpalette() or []), *[0] * 768][:768], np.uint8).reshape(256, 3)
             colours[0] *= "transparency" not in image.info
             return Mask(np.asarray(image), _palette(colours, path))
-        if image.mode in ("1", "L", "RGB"):
-            pixels = np.asarray(image.convert("L") if image.mode == "1" else image)
-            return Mask(to_values(pixels, path), lossy=image.format in ("JPEG", "MPO"))
+        if image.mode == "1":
+            return Mask(np.asarray(image, np.uint8), np.array([0, 255], np.uint8))
+        if image.mode in ("L", "RGB"):
+            return Mask(to_values(np.asarray(image), path), lossy=image.format in ("JPEG", "MPO"))
         layers = np.asarray(image.convert("RGBA"))
     alpha = np.ascontiguousarray(layers[..., 3])
     even = (cv2.morphologyEx(alpha, cv2.MORPH_GRADIENT, None) == 0) & (alpha > 0)  # a translucent fill, not a soft edge

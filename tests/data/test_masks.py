@@ -12,6 +12,7 @@ from PIL import Image
 
 from protocols.benchmarks.custom.mask_meaning import decide
 from protocols.check import main as check_main
+from protocols.data.label_map import LabelMap
 from protocols.data.masks import decode
 from protocols.episodes.protocol import Protocol
 from protocols.inference.supports import Support, support_masks
@@ -227,6 +228,17 @@ def test_paint_on_a_transparent_layer(suffix, tmp_path):
     with pytest.raises(UserError, match="several ways"):
         meaning(tmp_path, [file])
     assert meaning(tmp_path, [file], "{a: 0, b: '#ff0000', c: '#0000ff'}") == {"a": 400, "b": 400, "c": 400}
+
+
+def test_a_mask_of_one_bit_is_0_and_1_or_black_and_white(tmp_path):
+    file = save(tmp_path / "mask.png", stripes(False, True, dtype=bool))
+    assert [meaning(tmp_path, [file], text) for text in ("[a]", "{a: 1}", "{a: 255}")] == [{"a": 400}] * 3
+    assert LabelMap.of([1], {}).labels(decode(file), file).sum() == 400
+
+
+def test_a_wide_blur_is_cut_at_half(tmp_path):
+    blurred = cv2.GaussianBlur(stripes(0, 255).repeat(8, 0).repeat(8, 1), None, 6)
+    assert meaning(tmp_path, [blurred]) == {"foreground": (blurred > 127).sum()}
 
 
 def test_declared_ids_win_over_palettes_that_disagree(tmp_path):

@@ -104,12 +104,13 @@ def _inspect(mask: Mask, indexed: bool, black: bool) -> tuple[dict[Any, Any], ..
         "black": (border.max(axis=1) <= NEAR * shaded).mean(),  # of the border
         "white": 0 if nodata else (border.min(axis=1) >= IGNORE - NEAR * shaded).mean(),
         "255 alone": (IGNORE in counts) * (1 if counts.keys() <= {0, IGNORE} else -1),  # or beside another label
-        "black paint": float(mask.clear is not None and not values[~mask.clear].all()),
+        "black paint": float(mask.clear is not None and 0 < (values[~mask.clear] == 0).sum() < mask.clear.sum()),
     }
     if not shaded:
         return counts, {}, nodata, palette, count_values(rims), count_values(peaks), means
-    marks = np.abs(to_channels(values).astype(np.float32) - IGNORE * (means["white"] > 0.5))
-    whitest = cv2.dilate(marks.min(axis=2), np.ones((5, 5), np.uint8))[marks.max(axis=2) > min(NEAR, marks.max() / 2)]
-    means["faint"] = float((whitest <= (200 if mask.lossy else 128)).sum() > whitest.size / 8)
     filled = count_values(values[regions(values)]) or {max(counts, key=counts.__getitem__): 1}
+    if mask.lossy or max(filled) - min(filled) <= NEAR:  # a region's edge may be blurred far and wide
+        marks = np.abs(to_channels(values).astype(np.float32) - IGNORE * (means["white"] > 0.5))
+        peak = cv2.dilate(marks.min(axis=2), np.ones((5, 5), np.uint8))[marks.max(axis=2) > min(NEAR, marks.max() / 2)]
+        means["faint"] = float((peak <= (200 if mask.lossy else 128)).sum() > peak.size / 8)
     return {}, filled, nodata, palette, {}, {}, means
