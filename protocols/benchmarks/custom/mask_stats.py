@@ -109,7 +109,7 @@ def _inspect(mask: Mask, indexed: bool, black: bool) -> tuple[dict[Any, Any], ..
     if not shaded:
         return counts, {}, nodata, palette, count_values(rims), count_values(peaks), means
     filled = count_values(values[regions(values)]) or {max(counts, key=counts.__getitem__): 1}
-    if mask.lossy or max(filled) - min(filled) <= NEAR:  # a region's edge may be blurred far and wide
+    if mask.lossy or np.ptp(to_channels(np.array([*filled]))) <= NEAR:  # an object that fills a region may be blurred
         marks = np.abs(to_channels(values).astype(np.float32) - IGNORE * (means["white"] > 0.5))
         peak = cv2.dilate(marks.min(axis=2), np.ones((5, 5), np.uint8))[marks.max(axis=2) > min(NEAR, marks.max() / 2)]
         means["faint"] = float((peak <= (200 if mask.lossy else 128)).sum() > peak.size / 8)
