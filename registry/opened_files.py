@@ -28,7 +28,7 @@ def watching() -> Iterator[set[Path]]:
     """Yields a set of paths, which in the end holds the files that this thread may have read and has not written.
 
     Those are the files that Python opened, and, as libraries also read files unseen, the ones whose paths a plug-in's
-    code handled or the caller added. Files of the system and of caches are left out.
+    code handled or the caller added. Files of the system and of caches count only if the caller added them.
     """
     _install_hook()
     opened, files, started = list[tuple[Any, int]](), set[Path](), time.time_ns()
@@ -47,11 +47,11 @@ def watching() -> Iterator[set[Path]]:
         _watchers.opened = outer
         caches = (cache_folder(), Path.home() / ".cache", *(Path(os.environ.get(key) or "/dev") for key in CACHE_KEYS))
         written = {_source(name) for name, flags in opened if flags & (os.O_WRONLY | os.O_RDWR) and ".pyc" not in name}
-        read = {_source(name) for name in {*files, *(name for name, _ in opened)}} - written
+        read = {_source(name) for name in {name for name, _ in opened}}
+        read = {*map(_source, files), *(file for file in read if not any(map(file.is_relative_to, SYSTEM + caches)))}
         files.clear()
-        for file in filter(os.path.isfile, read):
-            just_written = started <= file.stat().st_mtime_ns <= time.time_ns()
-            if not just_written and not any(map(file.is_relative_to, (*SYSTEM, *caches))):
+        for file in filter(os.path.isfile, read - written):
+            if not started <= file.stat().st_mtime_ns <= time.time_ns():  # or else a library has just written it
                 files.add(file)
 
 

@@ -15,7 +15,7 @@ WINDOW = np.ones((11, 11), np.uint8)
 
 
 class LabelMap(NamedTuple):
-    """What the masks of one data set mean.
+    """Maps the pixel values of a data set's masks to class ids.
 
     Attributes:
         ids: The class id of each value. 0 is the background, and 255 is ignored, as is a file's no-data.
@@ -62,7 +62,7 @@ def regions(values: np.ndarray) -> np.ndarray:
     return cv2.erode(flat(values, 8).view(np.uint8), None) > 0
 
 
-def run_roles(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+def rims_and_peaks(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
     """Returns the values of the rims and of the peaks among the runs along rows and columns, and the number of edges.
 
     A rim is one or two pixels whose value lies between its neighbours', as interpolation leaves along most edges.
@@ -79,7 +79,7 @@ def has_shades(values: np.ndarray, lossy: bool) -> bool:
     offsets = np.minimum(np.abs(distinct), np.abs(distinct - IGNORE))
     if lossy or (offsets.max() <= 8 and offsets[distinct > 8].any() and len(distinct) > 3):  # black, white and noise
         return True
-    rims, _, edges = run_roles(values)
+    rims, _, edges = rims_and_peaks(values)
     if len(rims) <= (many := 4 + edges / 20):
         return False
     shades = rims[~np.isin(rims, values[flat(values)])]
@@ -105,7 +105,8 @@ def _nearest(values: np.ndarray, known: np.ndarray, origin: object) -> np.ndarra
     edge = ~(near & flat(nearest))
     beside = np.stack([cv2.dilate(((nearest == n) & ~edge).view(np.uint8), WINDOW)[edge] for n in range(len(known))], 1)
     distances, pixels = distances[rows[edge]], np.arange(len(beside))
-    # A blend of two values is no detour on the way between them. Values that fill a region nearby are the likelier.
+    # A blend p lies on the line between two values, so the pair a, b with the least detour d(p, a) + d(p, b) - d(a, b)
+    # is taken. One of them fills a region nearby, and the other is likelier if it does too.
     costs = distances + half_gap / 2 * (1 - beside)
     first = np.stack([(costs + costs[:, [n]] - gaps[n]).min(axis=1) for n in range(len(known))], 1)
     first = (first + 1e-3 * distances + 1e5 * (1 - beside)).argmin(axis=1)

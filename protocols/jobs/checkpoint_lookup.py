@@ -50,7 +50,7 @@ def stage_checkpoints(
         if fold.training_copies:
             identity.append(fold.training_copies)
         identities = [identity]
-        if stage.episodic and rules.checkpoint == "best":  # 0.2 also counted a YAML file's name, among its definition
+        if stage.episodic and rules.checkpoint == "best":  # 0.2's digest also held a YAML file's name
             full = [*identity, selection_list.hash, *fold.test_identity[3:]]
             identities = [[part for part in full if not part or part != protocol.benchmark.definition], full]
         name = slug(f"{protocol.trained_as if stage.episodic else protocol.source.name}-fold{fold.number}")
@@ -83,7 +83,7 @@ def _training_folder(network: Path, name: str, digests: list[str]) -> Path:
 
 
 def _code_folder(parent: Path, stage: StageConfig, changed_code: str) -> Path:
-    """Returns the subfolder to use. Each version of the code has its own, so that no weights are ever overwritten."""
+    """Decides whether to reuse, resume or retrain, and returns the subfolder. Each version of the code has its own."""
     current = parent / stage.code
     if changed_code == "retrain" or (current / WEIGHTS).exists():
         return current

@@ -53,13 +53,13 @@ def _run_job(job: Job, hardware: Hardware, *, wait: bool) -> None:
 
 
 def _train(job: Job, stage_dir: StageCheckpoint, finished: Sequence[StageCheckpoint], hardware: Hardware) -> None:
-    fold, config, validate = job.fold, stage_dir.config, None
+    fold, config, test_miou = job.fold, stage_dir.config, None
     if config.episodic:
         network = load_stages(job.model, finished, config)
         if fold.train_sampler.scarce:
             log(f"Left out of training on {fold}, for too few images: {fold.describe_scarce(fold.train_sampler)}.")
         if fold.protocol.source.rules.checkpoint == "best":
-            validate = partial(_miou, network, job, hardware)
+            test_miou = partial(_miou, network, job, hardware)
     else:
         network = load_pretrained(build_model(job.model, config))
     dataset = train_dataset(network, fold, config.stage, job.train_seed)
@@ -68,7 +68,7 @@ def _train(job: Job, stage_dir: StageCheckpoint, finished: Sequence[StageCheckpo
     names = fold.train_pools.names if config.episodic and not finished else fold.training_images
     seen = tuple(sorted({fold.protocol.train.pixels[name] for name in names}))
     header = stage_dir.header.model_copy(update={"seen_images": seen})
-    trainer.fit(replace(stage_dir, header=header), f"Training {job}{stage}", validate)
+    trainer.fit(replace(stage_dir, header=header), f"Training {job}{stage}", test_miou)
     log(f"Saved {stage_dir.weights}")
 
 

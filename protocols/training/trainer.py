@@ -105,13 +105,13 @@ class Trainer:
         self.step += 1
         return losses
 
-    def fit(self, stage_dir: CheckpointDir, label: str, validate: Callable[[], float] | None = None) -> None:
+    def fit(self, stage_dir: CheckpointDir, label: str, test_miou: Callable[[], float] | None = None) -> None:
         """Trains to the last step, from the folder's snapshot if it has one, and writes the checkpoint.
 
         Args:
             stage_dir: The folder to write into. The caller holds its lock.
             label: The text of the progress bar.
-            validate: Scores the network. If given, it is called after each epoch, and the best weights are the result.
+            test_miou: If given, it is called after each epoch, and the weights that score highest are the result.
         """
         distributed.run_on_main(lambda: discard_partial(stage_dir.folder))
         if stage_dir.snapshot.exists():
@@ -129,7 +129,7 @@ class Trainer:
                 rate = self.stage.rate(self.step, self.steps)
                 losses = self.train_step(batch, samples)
                 epoch_ended = self.step % epoch == 0 or self.step == self.steps
-                if validate and epoch_ended and (score := validate()) > self.best_score:
+                if test_miou and epoch_ended and (score := test_miou()) > self.best_score:
                     self.best_score = score
                     self.best_state = {key: value.cpu().clone() for key, value in self.network.state_dict().items()}
                 elapsed, tick = time.monotonic() - tick, time.monotonic()

@@ -103,7 +103,7 @@ def guesses(stats: MaskStats, *, one_class: bool = False) -> list[Meaning]:
 
 
 def completed(stats: MaskStats, meaning: Meaning) -> list[Meaning]:
-    """Returns each plausible way to add what is left open: 0 is background, and 255 and no-data are ignored."""
+    """Returns the meaning with each plausible role for an undeclared 0, 255 and no-data: background or ignored."""
     meaning = dict.fromkeys(stats.values.keys() & {0, CLEAR} - meaning.keys(), BACKGROUND) | meaning
     names, options = class_names(meaning), [meaning]
     grounded = any(meaning.get(value) == BACKGROUND for value in stats.values)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import cv2
 import numpy as np
 
-from protocols.data.label_map import NEAR, has_shades, regions, run_roles
+from protocols.data.label_map import NEAR, has_shades, regions, rims_and_peaks
 from protocols.data.masks import Mask, count_values, decode, to_channels
 from protocols.runtime.parallel import parallel_map
 from registry import IGNORE
@@ -23,8 +23,8 @@ class MaskStats(NamedTuple):
         regions: In masks with shades, the pixels of each value that fills a region.
         nodata: The pixels of each value that is declared to be no data.
         palettes: The masks that show each index as each colour, by `"index colour"`.
-        rims: The runs of each value that line an edge, in masks without shades. See `run_roles`.
-        peaks: Likewise, those that stand alone.
+        rims: The runs of each value that line an edge, in masks without shades. See `rims_and_peaks`.
+        peaks: Likewise, the runs whose value exceeds both neighbours', as an object's does.
         means: Averages over the masks of the measures that `_inspect` names.
         indexed: Whether palettes are read by index.
     """
@@ -94,7 +94,7 @@ class MaskStats(NamedTuple):
 def _inspect(mask: Mask, indexed: bool, black: bool) -> tuple[dict[Any, Any], ...]:
     """Returns one mask's share of the fields of `MaskStats`."""
     values = mask.values(indexed, black)
-    counts, shaded, (rims, peaks, edges) = count_values(values), has_shades(values, mask.lossy), run_roles(values)
+    counts, shaded, (rims, peaks, edges) = count_values(values), has_shades(values, mask.lossy), rims_and_peaks(values)
     nodata = {value: counts.pop(value) for value in counts.keys() & {mask.nodata} if value is not None}
     palette = {} if mask.palette is None else {f"{n} {mask.palette[n]}": 1 for n in count_values(mask.pixels)}
     border = to_channels(np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]]))
