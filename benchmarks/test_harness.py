@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -49,7 +50,8 @@ def test_data_at_cocos_size(work, count, timed, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("FSSBENCH_CACHE", str(root / "cache"))
     protocol = Protocol("coco-5shot", root, {})
     if work == "sampling":
-        assert protocol.test
+        # The linked files are copies of four, which episodes would keep apart.
+        protocol.test = replace(protocol.test, pixels={name: name for name in protocol.test.pixels})
         timed(
             "sampling, an episode",
             f"{count:,} of as many images",

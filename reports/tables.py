@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from registry import UserError
 from registry.command import exit_status
+from registry.storage import bulk_loading
 from reports.folder import Folder, read_folder
 from reports.formats.latex import as_latex
 from reports.formats.markdown import as_markdown
@@ -39,6 +40,7 @@ class Report(NamedTuple):
             raise UserError("\n".join(["Some results were left out of the tables.", *self.folder.errors]))
 
 
+@bulk_loading()
 def write_tables(folder: str | Path, *, intervals: bool = False, published: bool = False) -> Report:
     """Writes `results.csv`, `classes.csv`, and in `tables/` each comparison, study and cost table.
 

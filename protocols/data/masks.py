@@ -86,15 +86,20 @@ def decode(path: Path, *, scene: bool = False, exif: bool = True) -> Mask:
 
 def to_values(samples: np.ndarray, origin: object) -> np.ndarray:
     """Returns the `(H, W)` values of an array of ids, or of `(H, W, 3)` colours. An error names the `origin`."""
-    samples = np.atleast_3d(samples)
-    samples = samples[..., 0] if (samples[..., 1:] == samples[..., :1]).all() else samples
-    limit = 2**16 if samples.ndim == 2 else 256
+    first, *others = np.ascontiguousarray(np.moveaxis(np.atleast_3d(samples), 2, 0))
+    grey = np.all([band == first for band in others], axis=0)
+    limit = 2**16 if grey.all() else 256
     if samples.dtype != np.uint8 and not ((samples >= 0) & (samples < limit) & (samples % 1 == 0)).all():
         raise UserError(f"{origin} holds deep colours, fractions or negative values. Save it with whole class ids.")
-    if samples.ndim == 2:
-        return samples if samples.dtype == np.uint8 else samples.astype(np.uint16)
-    red, green, blue = np.moveaxis(samples.astype(np.uint8, copy=False), 2, 0)
-    return np.where((red == green) & (green == blue), red, -((red.astype(np.int32) << 8 | green) << 8 | blue))
+    if grey.all():
+        return first if first.dtype == np.uint8 else first.astype(np.uint16)
+    values = first.astype(np.int32)
+    for band in others:
+        values <<= 8
+        values |= band.astype(np.uint8, copy=False)
+    np.negative(values, out=values)
+    np.copyto(values, first, "unsafe", where=grey)
+    return values
 
 
 def to_channels(values: np.ndarray) -> np.ndarray:
