@@ -75,7 +75,7 @@ def bootstrap_miou(counts: Sequence[Counts], data_hash: str) -> np.ndarray:
     and its name, so all results on that data meet the same resamples, and their differences are paired.
     """
     queries, _, pooled = _pool(counts)
-    weights, means = np.stack([_poisson_weights(data_hash, query) for query in queries], axis=1), []
+    weights, means = np.stack([_poisson_weights(data_hash, query) for query in queries]).T, []
     weights[~weights.any(axis=1)] = 1  # a resample without any image has no score
     for chunk in np.array_split(weights, RESAMPLES // 100):
         intersection, union = chunk.astype(float) @ pooled
