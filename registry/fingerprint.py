@@ -145,6 +145,7 @@ def _reachable(names: set[str], imports: Callable[[str], Iterable[str]]) -> set[
     return reached
 
 
+@cache
 def _versioned_files(module: str) -> list[Path]:
     """Returns the files of the module's method, or of the shared layers, if they declare a version; else none."""
     package, unit, *_ = [*module.split("."), ""]

@@ -114,7 +114,8 @@ class Instances:
             )
         if not self.published:  # the classes that are left out erase nothing, and small shapes lie on large ones
             shapes = [shape for shape in shapes if categories[shape.category] in ids]
-            shapes.sort(key=lambda shape: -self._area(shape, name, height, width))
+            if len(ids) > 1:  # an episode draws one class, and then the order does not matter
+                shapes.sort(key=lambda shape: -self._area(shape, name, height, width))
         labels = np.zeros((height, width), np.uint16)
         for shape in shapes:
             label = ids.get(categories[shape.category], 0)

@@ -73,13 +73,16 @@ def rims_and_peaks(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
     return inner[(rises[1:] == rises[:-1]) & (lengths[1:-1] <= 2)], inner[rises[:-1] & ~rises[1:]], len(rises)
 
 
-def has_shades(values: np.ndarray, lossy: bool) -> bool:
-    """Returns whether a mask is or was a JPEG, or has many rims whose values are no small ids and fill no patch."""
+def has_shades(values: np.ndarray, lossy: bool, known: tuple[np.ndarray, np.ndarray, int] | None = None) -> bool:
+    """Returns whether a mask is or was a JPEG, or has many rims whose values are no small ids and fill no patch.
+
+    A caller that already has its `rims_and_peaks` passes them as `known`.
+    """
     distinct = runs(values)[0]
     offsets = np.minimum(np.abs(distinct), np.abs(distinct - IGNORE))
     if lossy or (offsets.max() <= 8 and offsets[distinct > 8].any() and len(distinct) > 3):  # black, white and noise
         return True
-    rims, _, edges = rims_and_peaks(values)
+    rims, _, edges = known or rims_and_peaks(values)
     if len(rims) <= (many := 4 + edges / 20):
         return False
     shades = rims[~np.isin(rims, values[flat(values)])]

@@ -57,6 +57,11 @@ def image_files(folder: Path, *, deep: bool = False, suffixes: Iterable[str] = S
     return files
 
 
+def without_extension(name: str) -> str:
+    """Returns the name without its extension, if that is an image's. Any other dot is part of the name."""
+    return name.rpartition(".")[0] if name.lower().endswith(tuple(SUFFIXES)) else name
+
+
 def by_stem(files: Mapping[str, Path], suffix: str = "") -> dict[str, Path]:
     """Returns the files by their name without its extension, and without the `suffix` before that."""
     stems: dict[str, Path] = {}

@@ -86,24 +86,23 @@ def _through_tiff(path: Path, raster: Raster, strips: Iterable[np.ndarray]) -> I
         "compress": "deflate",
         "bigtiff": "if_safer",
     }
-    pixels, sidecars = hashlib.sha256(), []
-    try:
-        with atomic(path) as scratch:
-            sidecars = [file.with_name(f"{file.name}.aux.xml") for file in (scratch, path)]
+    pixels = hashlib.sha256()
+    with atomic(path) as scratch:
+        # GDAL keeps a CRS that GeoTIFF cannot express in a sidecar, and an old one would override the new file's.
+        new_sidecar, sidecar = (file.with_name(f"{file.name}.aux.xml") for file in (scratch, path))
+        try:
             with open_tiff(scratch, "w", height=height, width=width, **layout, **raster.geo) as dataset:
                 for strip in strips:
                     dataset.write(strip, 1, window=((top, top := top + len(strip)), (0, width)))
                     pixels.update(strip.tobytes())
                     yield strip
                 dataset.update_tags(TIFFTAG_SOFTWARE=_signature(pixels))
-            # GDAL keeps a CRS that GeoTIFF cannot express in a sidecar, and an old one would override the new file's.
-            if sidecars[0].exists():
-                sidecars[0].replace(sidecars[1])
+            if new_sidecar.exists():
+                new_sidecar.replace(sidecar)
             elif path.exists():
-                sidecars[1].unlink(missing_ok=True)
-    finally:
-        for left_over in sidecars[:1]:
-            left_over.unlink(missing_ok=True)
+                sidecar.unlink(missing_ok=True)
+        finally:
+            new_sidecar.unlink(missing_ok=True)
 
 
 def _write_png(path: Path, pixels: np.ndarray) -> None:
@@ -125,9 +124,10 @@ def _untouched(file: Path) -> bool:
                 return signed.startswith(SIGNATURE) and signed == _signature(hashlib.sha256(image.tobytes()))
         with open_tiff(file) as dataset:
             signed, pixels = dataset.tags().get("TIFFTAG_SOFTWARE", ""), hashlib.sha256()
-            for top in range(0, dataset.height * signed.startswith(SIGNATURE), 512):
-                pixels.update(
-                    dataset.read(window=((top, min(top + 512, dataset.height)), (0, dataset.width))).tobytes()
-                )
+            if not signed.startswith(SIGNATURE):
+                return False
+            for top in range(0, dataset.height, 512):
+                rows = top, min(top + 512, dataset.height)
+                pixels.update(dataset.read(window=(rows, (0, dataset.width))).tobytes())
             return signed == _signature(pixels)
     return False

@@ -8,7 +8,7 @@ from itertools import islice
 from torch import nn
 
 from protocols.evaluation.plugin_checks import independence_checked
-from protocols.jobs.build import build_model, load_job, load_pretrained, load_stages
+from protocols.jobs.build import build_model, load_job, load_stages
 from protocols.jobs.job import Job
 from protocols.runtime import distributed
 from protocols.runtime.console import duration, log
@@ -30,21 +30,17 @@ def preflight(jobs: Sequence[Job], hardware: Hardware) -> None:
         if not job.trained:  # jobs that differ only in their test share one training
             training = digest([job.fold.protocol.trained_as, [stage.to_dict() for stage in job.config.stages]])
             trainings[training].setdefault(next(job.stage_checkpoints()).folder, job)
-    plugins = {job.config.method: job for job in reversed(jobs) if not is_built_in(METHODS.get(job.config.method))}
-    for job in plugins.values() if trainings else ():
-        method = load_job(job) if job.trained else load_stages(job.model, ())
-        with independence_checked(method.to(hardware.device), job.fold, job.lists[0].episodes, hardware):
-            pass
     for group in trainings.values():
         _log_estimate(list(group.values()), hardware)
     encoders = {(job.config.method, job.config.settings["backbone"]): job for job in reversed(jobs)}
     for job in encoders.values() if trainings else ():
-        if job is jobs[0]:  # it is about to fetch its weights anyway
+        built_in = is_built_in(METHODS.get(job.config.method))
+        if built_in and job is jobs[0]:  # it is about to fetch its weights anyway
             continue
-        if job.trained:
-            load_job(job)
-        else:
-            load_pretrained(build_model(job.model))
+        method = load_job(job) if job.trained else load_stages(job.model, ())
+        if not built_in:
+            with independence_checked(method.to(hardware.device), job.fold, job.lists[0].episodes, hardware):
+                pass
 
 
 def _log_estimate(jobs: Sequence[Job], hardware: Hardware) -> None:

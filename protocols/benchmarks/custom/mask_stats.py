@@ -94,7 +94,8 @@ class MaskStats(NamedTuple):
 def _inspect(mask: Mask, indexed: bool, black: bool) -> tuple[dict[Any, Any], ...]:
     """Returns one mask's share of the fields of `MaskStats`."""
     values = mask.values(indexed, black)
-    counts, shaded, (rims, peaks, edges) = count_values(values), has_shades(values, mask.lossy), rims_and_peaks(values)
+    rims, peaks, edges = rims_and_peaks(values)
+    counts, shaded = count_values(values), has_shades(values, mask.lossy, (rims, peaks, edges))
     nodata = {value: counts.pop(value) for value in counts.keys() & {mask.nodata} if value is not None}
     palette = {} if mask.palette is None else {f"{n} {mask.palette[n]}": 1 for n in count_values(mask.pixels)}
     border = to_channels(np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]]))

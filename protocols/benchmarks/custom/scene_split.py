@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
 from protocols.benchmark import Rules
-from protocols.data.images import SUFFIXES
+from protocols.data.layout import without_extension
 from protocols.data.splits import Index
 from protocols.runtime.seeding import draw_seed
 from registry import UserError
@@ -25,7 +25,7 @@ def scenes_of(names: Collection[str], pattern: str | None = None) -> dict[str, s
         names: The images, by their path in their folder.
         pattern: A YAML file's `scene`: `folder`, `none`, or a regular expression whose first group names the scene.
     """
-    stems = {name: name.rpartition(".")[0] if name.lower().endswith(tuple(SUFFIXES)) else name for name in names}
+    stems = {name: without_extension(name) for name in names}
     if pattern == "none":
         return {}
     if pattern:

@@ -6,8 +6,16 @@ from typing import TypeVar
 
 from protocols.benchmarks.custom.description import Files
 from protocols.data.coco_json import OTHER_FORMATS, Instances
-from protocols.data.images import SUFFIXES
-from protocols.data.layout import by_stem, image_files, listed_pairs, locate, paired, plain_name, read_names
+from protocols.data.layout import (
+    by_stem,
+    image_files,
+    listed_pairs,
+    locate,
+    paired,
+    plain_name,
+    read_names,
+    without_extension,
+)
 from protocols.data.splits import Pairs, unpaired
 from registry import UserError
 
@@ -83,8 +91,8 @@ class Sources:
         if not files.names:
             return dict(items)
         file = self.path("names", files.names)
-        by_alias = {_stem(name): name for name in items} | {name: name for name in items}
-        names = {name: by_alias.get(name) or by_alias.get(_stem(name)) for name in read_names(file)}
+        by_alias = {without_extension(name): name for name in items} | {name: name for name in items}
+        names = {name: by_alias.get(name) or by_alias.get(without_extension(name)) for name in read_names(file)}
         if not names:
             raise UserError(f"{file} lists no images. Write one name on each line, or remove 'names' to use all.")
         errors = [f"{file} names {name}, which has no labelled image" for name, match in names.items() if not match]
@@ -96,7 +104,3 @@ class Sources:
         if files.list:
             return [mask for _, mask in self.pairs(files, skip=True)[1].values()]
         return list(self._mask_files(files).values())
-
-
-def _stem(name: str) -> str:
-    return name.rpartition(".")[0] if name.lower().endswith(tuple(SUFFIXES)) else name
