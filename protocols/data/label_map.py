@@ -82,11 +82,22 @@ def has_shades(values: np.ndarray, lossy: bool, known: tuple[np.ndarray, np.ndar
     offsets = np.minimum(np.abs(distinct), np.abs(distinct - IGNORE))
     if lossy or (offsets.max() <= 8 and offsets[distinct > 8].any() and len(distinct) > 3):  # black, white and noise
         return True
+    if len(distinct) == 3 and _is_outline(values, distinct):
+        return False
     rims, _, edges = known or rims_and_peaks(values)
     if len(rims) <= (many := 4 + edges / 20):
         return False
     shades = rims[~np.isin(rims, values[flat(values)])]
     return bool(len(shades) > many and np.abs(shades).max() > NEAR)
+
+
+def _is_outline(values: np.ndarray, distinct: np.ndarray) -> bool:
+    """Returns whether one of three values parts the other two along both axes, as a trimap's band does.
+
+    Interpolation along both axes would also leave other shades, at the corners.
+    """
+    ranks = np.searchsorted(distinct, values).astype(np.int8)
+    return all(np.abs(np.diff(ranks, axis=axis)).max(initial=0) == 1 for axis in (0, 1))
 
 
 def _nearest(values: np.ndarray, known: np.ndarray, origin: object) -> np.ndarray:

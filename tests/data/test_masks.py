@@ -202,6 +202,16 @@ def test_thin_bands_of_ids_can_be_declared_exact_and_speckle_needs_no_declaratio
     assert meaning(tmp_path, [speckle], "[a, b, c]")["b"] == (speckle == 2).sum()
 
 
+def test_a_trimaps_thin_band_is_no_shade_but_one_grey_row_is(tmp_path):
+    trimap = np.maximum(cv2.dilate(stripes(0, 128), None), stripes(0, 255))
+    assert [target(trimap, label)[0] for label in ("255", "128")] == [400, 104]
+    with pytest.raises(UserError, match="lined with the ids in between"):
+        meaning(tmp_path, [trimap])
+    resized = np.zeros((64, 64), np.uint8)
+    resized[20:31], resized[21:30] = 128, 255
+    assert meaning(tmp_path, [resized]) == {"foreground": 11 * 64}
+
+
 def test_a_stray_pixel_does_not_make_the_object_void(tmp_path):
     mask = stripes(0, 255)
     mask[0, 0] = 1
