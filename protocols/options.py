@@ -31,6 +31,7 @@ class Options(Record):
     episodes: int | None = Field(
         None, ge=1, le=MAX_EPISODES, description="test episodes for each fold and seed (default: the benchmark's)"
     )
+    name: str | None = Field(None, description="what to call this run in tables, in ls and for --checkpoint")
     recipe: str | None = Field(None, description="paper or quick (default: paper, but quick on the demo)")
     backbone: str | None = Field(None, description="a timm model name, in place of the recipe's")
     settings: dict[str, Any] = Field(

@@ -15,7 +15,8 @@ class ModelFacts(Record):
 
     Attributes:
         method: The registered name.
-        title: The name in tables.
+        title: The method's name in tables.
+        name: The name that the user gave this run, which tables show in place of the title.
         code: The digest of the method's code.
         settings: Every setting of the method.
         recipe: The recipe's name; empty for a method that does not train.
@@ -33,10 +34,12 @@ class ModelFacts(Record):
         weights_hash: The digest of the tensors that were scored.
         unlabelled: The most unlabelled images in an episode.
         unlabelled_source: Where unlabelled images come from: the episode's `class` or the whole `split`.
+        class_names: Whether the method was told the name of each episode's class.
     """
 
     method: str
     title: str
+    name: str = ""
     code: str
     settings: dict[str, Any]
     recipe: str
@@ -54,6 +57,7 @@ class ModelFacts(Record):
     weights_hash: str
     unlabelled: int = 0
     unlabelled_source: str = "class"
+    class_names: bool = False
 
 
 class ProtocolFacts(Record):

@@ -8,7 +8,7 @@ import pytest
 from tests.tools import ROOT, python
 
 ALLOWED = {"registry": set(), "methods": {"registry"}, "protocols": {"registry"}, "reports": {"registry"}}
-COMMANDS = ("run", "check", "prepare", "profile", "predict", "export", "score", "cli")
+COMMANDS = ("run", "check", "prepare", "profile", "predict", "export", "score", "commands", "cli")
 ORDER = (
     "options", "checkpoints", "runtime", "data", "benchmark", "benchmarks", "episodes", "pipeline", "training",
     "evaluation", "jobs", "profiling", "experiment", "inference", "studies", "arguments", *COMMANDS,

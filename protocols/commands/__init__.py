@@ -1,0 +1,1 @@
+"""The commands that are run only through the `fssbench` script."""
