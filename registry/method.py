@@ -35,10 +35,12 @@ class Unlabelled:
     Attributes:
         count: The largest number of images that it takes.
         source: Images known to hold the episode's `class`, or any of the `split`.
+        superpixels: How many SLIC superpixels to aim for in each, if it wants them. See `Method.as_unlabelled`.
     """
 
     count: int = 0
     source: Literal["class", "split"] = "class"
+    superpixels: int = 0
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Episodes:
             It is empty if no episode has any.
         seeds: One for each episode, the same in every run.
         classes: In training, `(B,)` int64: each episode's index among the base classes, from 1. None in evaluation.
+        class_names: The name of each episode's class, for a method that `wants_class_names`.
     """
 
     query: Features
@@ -59,6 +62,7 @@ class Episodes:
     unlabelled: Features = field(default_factory=dict)
     seeds: tuple[int, ...] = ()
     classes: Tensor | None = None
+    class_names: tuple[str, ...] = ()
 
     def generators(self) -> list[torch.Generator]:
         """Returns a newly seeded CPU generator for each episode, so that draws do not depend on batching or order."""
@@ -88,10 +92,12 @@ class Target:
     Attributes:
         masks: The queries' labels, `(B, H, W)` int64 in the frame; 0 background, 1 target, 255 ignored.
         progress: The share of the stage that is done, in [0, 1).
+        weights: These episodes' rows of the method's `loss_weights`, each divided by its mean over the whole batch.
     """
 
     masks: Tensor
     progress: float = 0.0
+    weights: Features = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -120,11 +126,16 @@ class Method(Network):
         title: Its name in tables; by default, the registered name.
         parts: Multi-class networks to train before the method, by the name of the stage that trains each. See `adopt`.
         frozen_encode: Whether `encode` gives the same output throughout training, so that it may be cached there too.
+        wants_class_names: Whether it is told each episode's class by name. Tables mark such a method.
+        wants_sizes: Whether the features of every step after `encode` also hold `size`, `(N, 2)` int64: the height and
+            width of each image in the frame, without its padding.
     """
 
     title: ClassVar[str] = ""
     parts: ClassVar[Mapping[str, type[Segmenter]]] = {}
     frozen_encode: bool = False
+    wants_class_names: bool = False
+    wants_sizes: bool = False
 
     @classmethod
     def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
@@ -154,16 +165,32 @@ class Method(Network):
         return {**features, "mask": masks}
 
     def inspect_unlabelled(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
-        """Returns arrays made in the loading threads from an unlabelled image, `(H, W, 3)` uint8 in the frame."""
+        """Returns arrays made by the loading workers from an unlabelled image, `(H, W, 3)` uint8 in the frame."""
         return {}
 
     def as_unlabelled(self, features: Features, inspected: Features) -> Features:
-        """Returns an unlabelled image's features, from the outputs of `encode` and `inspect_unlabelled`."""
+        """Returns an unlabelled image's features, from the outputs of `encode` and `inspect_unlabelled`.
+
+        If `unlabelled` asks for superpixels, `inspected` also holds `superpixels`, an `(N, H, W)` int16 map of ids in
+        the frame, and `superpixel_ids`, `(N, M)`: the ids in each map, padded with 0, which no superpixel has.
+        """
         return features
 
     @abstractmethod
     def segment(self, episodes: Episodes) -> Prediction:
         """Returns the scores of each episode's query."""
+
+    def loss_weights(self, masks: Tensor, support_masks: Tensor) -> Features:
+        """Returns the `(B, …)` weights that its losses average with, computed on the CPU by the loading workers.
+
+        A method that returns some promises that each loss is a plain mean over episodes, of values that are multiplied
+        by `Target.weights`. Its gradients then do not depend on how a batch is split, so the harness may split it.
+
+        Args:
+            masks: The queries' labels, `(B, H, W)` int64 in the frame.
+            support_masks: `(B, K, H, W)` uint8 in the frame.
+        """
+        return {}
 
     def losses(self, prediction: Prediction, target: Target) -> dict[str, Tensor]:
         """Returns the named loss terms, as weighted scalars. Training minimises their sum."""

@@ -9,10 +9,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 from pydantic import Field
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from registry.errors import UserError
 from registry.frame import Frame
+from registry.recipes import Stage
 from registry.records import Record
 
 
@@ -78,8 +82,36 @@ class Network(nn.Module, ABC):
 
     @staticmethod
     def inner_products(rows: Tensor, others: Tensor) -> Tensor:
-        """Returns `(…, n, m)` from `(…, n, C)` and `(m, C)`. The harness makes it faster than `@` on some CPUs."""
-        return nn.functional.linear(rows, others)
+        """Returns `rows @ others.mT`, which the harness makes faster on some CPUs.
+
+        That is `(…, n, m)` from `(…, n, C)` and `(m, C)`, or `(N, n, m)` from `(N, n, C)` and `(N, m, C)`.
+        """
+        return rows @ others.mT
+
+    def optimiser(self, stage: Stage) -> Optimizer | None:
+        """Returns its own optimiser, or None for the stage's. The schedule scales each group's initial rate."""
+        return None
+
+    def learning_rate(self, stage: Stage, step: int, steps: int) -> float:
+        """Returns the rate at `step`, counted from 0, of a parameter group whose initial rate is `stage.lr`."""
+        return stage.rate(step, steps)
+
+    def augment(
+        self, pixels: np.ndarray, labels: np.ndarray, random: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns a random view of a training image, where the stage has `augment="own"`.
+
+        It runs in the loading processes, so it must not use the device, and it draws only from `random`.
+
+        Args:
+            pixels: `(H, W, 3)` uint8 at the original size.
+            labels: `(H, W)` integers, of which 255 is ignored.
+            random: Seeded for this image in this step.
+
+        Returns:
+            The pixels and labels at any one size. The harness then fits them to the frame.
+        """
+        raise UserError(f"train.augment=own needs an `augment` method, which {type(self).__name__} lacks.")
 
     def encoders(self) -> Iterator[Encoder]:
         """Returns its submodules that have pretrained weights."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -20,16 +20,20 @@ class Stage(Record):
         epochs: The length in passes over the eligible training images.
         epoch_size: Episodes in an epoch, in place of one for each eligible image.
         batch: Episodes (or images) in a step.
-        micro_batch: How many of them are in memory at once; gradients accumulate over the rest.
+        micro_batch: How many of them are in memory at once; gradients accumulate over the rest. By default the harness
+            chooses, for a method whose gradients do not depend on it.
+        shots: K in training, for a method that is trained at one K and tested at any. By default it is the protocol's.
         crop: In a stage that trains a part, the input's side, where it is not the method's.
-        optimiser: `sgd` has momentum 0.9.
+        optimiser: `sgd` has momentum 0.9. A network's `optimiser` method replaces it.
         lr: The learning rate that is applied, before the schedule.
         encoder_lr: The factor on `lr` for the encoder.
         weight_decay: Applied to every trained parameter.
-        schedule: `poly` is (1 − t/T)^0.9.
+        schedule: `poly` is (1 − t/T)^0.9, `cosine` is (1 + cos(πt/T))/2, and `step` falls at each of the `milestones`.
+        milestones: The shares of the stage after which the `step` schedule multiplies the rate by `decay`.
+        decay: That factor.
         warmup: The share of the steps over which the rate rises linearly.
         clip: The largest gradient norm.
-        augment: The name of an augmentation in `protocols.pipeline.transforms`.
+        augment: The name of an augmentation in `protocols.pipeline.transforms`, or `own` for the network's `augment`.
         scale: The range of its random rescaling.
         unlabelled: The most unlabelled images in a training episode, where that is fewer than in a test episode.
         unlabelled_gradient: Whether gradients pass through unlabelled images.
@@ -41,15 +45,18 @@ class Stage(Record):
     epoch_size: PositiveInt | None = None
     batch: PositiveInt = 8
     micro_batch: PositiveInt | None = None
+    shots: PositiveInt | None = None
     crop: int | None = Field(None, ge=32, le=2048)
     optimiser: Literal["sgd", "adam", "adamw"] = "adamw"
     lr: PositiveFloat = 1e-4
     encoder_lr: NonNegativeFloat = 1.0
     weight_decay: NonNegativeFloat = 0.0
-    schedule: Literal["poly", "constant"] = "poly"
+    schedule: Literal["poly", "constant", "cosine", "step"] = "poly"
+    milestones: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = (1 / 3, 2 / 3)
+    decay: PositiveFloat = 0.1
     warmup: float = Field(0.0, ge=0, le=1)
     clip: PositiveFloat | None = None
-    augment: Literal["none", "flips", "fptrans", "pfenet"] = "none"
+    augment: Literal["none", "flips", "fptrans", "pfenet", "own"] = "none"
     scale: tuple[PositiveFloat, PositiveFloat] = (0.9, 1.1)
     unlabelled: NonNegativeInt | None = None
     unlabelled_gradient: bool = True
@@ -81,7 +88,13 @@ class Stage(Record):
 
     def rate(self, step: int, steps: int) -> float:
         """Returns the learning rate at `step`, counted from 0, in a stage of `steps` steps."""
-        decay = (1 - step / steps) ** 0.9 if self.schedule == "poly" else 1.0
+        done = step / steps
+        decay = {
+            "poly": (1 - done) ** 0.9,
+            "constant": 1.0,
+            "cosine": (1 + math.cos(math.pi * done)) / 2,
+            "step": self.decay ** sum(done >= milestone for milestone in self.milestones),
+        }[self.schedule]
         return self.lr * decay * min(1.0, (step + 1) / max(1, math.ceil(self.warmup * steps)))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from protocols.evaluation.predictions import checked_segment
+from protocols.evaluation.segment import run_segment
 from protocols.pipeline.cache import FeatureCache
 from protocols.pipeline.encoder import EpisodeEncoder
 from protocols.pipeline.loader import EpisodeKeys, ImageKey, Sample
@@ -58,5 +58,5 @@ class FixedSupportModel:
 
     def scores(self, episodes: Episodes) -> Tensor:
         """Returns the `(B, 2, h, w)` scores of background and target, in the method's frame."""
-        with torch.inference_mode(), self.hardware.autocast(self.precision):
-            return checked_segment(self.method, episodes).scores
+        with self.hardware.autocast(self.precision):
+            return run_segment(self.method, episodes).scores

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from protocols.episodes.fold import Fold
+from protocols.evaluation.segment import run_segment
 from protocols.pipeline.cache import FeatureCache
 from protocols.pipeline.encoder import EpisodeEncoder
 from protocols.pipeline.loader import ImageKey, Loader, Sample
@@ -17,7 +18,7 @@ from protocols.runtime.parallel import chunks, prefetch, thread_pool
 from registry import UserError
 from registry.episodes import Episode
 from registry.frame import Frame
-from registry.method import Episodes, Method, Prediction
+from registry.method import Method, Prediction
 
 
 class BatchOutput(NamedTuple):
@@ -55,16 +56,10 @@ def predictions(
 
             encoder.cache.batch, batch = index, batches[index]
             with torch.inference_mode(), hardware.autocast(precision):
-                prediction = checked_segment(method, encoder.episodes(batch, load))
+                encoded = encoder.episodes(batch, load)
+            with hardware.autocast(precision):
+                prediction = run_segment(method, encoded)
             yield BatchOutput([keys.episode for keys in batch], prediction, [arrays[keys.episode] for keys in batch])
-
-
-def checked_segment(method: Method, episodes: Episodes) -> Prediction:
-    """Calls the method's `segment`, and checks the shape of the scores that it returns."""
-    prediction, count = method.segment(episodes), len(episodes.seeds)
-    if (shape := tuple(prediction.scores.shape))[:2] != (count, 2) or len(shape) != 4:
-        raise UserError(f"{type(method).__name__}.segment returned scores of shape {shape}. Return ({count}, 2, h, w).")
-    return prediction
 
 
 def margins(scores: Tensor, frame: Frame, original: tuple[int, ...], size: int | None = None) -> Tensor:
