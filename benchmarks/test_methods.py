@@ -1,39 +1,19 @@
 """Evaluation and training of the papers' architectures, with random weights."""
 
+from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 
 import pytest
+import torch
 
+from benchmarks.conftest import METHODS
 from protocols.evaluation.evaluator import evaluate
-from protocols.experiment import jobs_for
-from protocols.jobs.build import build_model
-from protocols.options import Options
-from protocols.runtime.device import Hardware
-from protocols.runtime.parallel import prefetch, thread_pool
 from protocols.training.datasets import train_dataset
 from protocols.training.trainer import Trainer
 
-METHODS = ("agmtr", "fptrans", "pfenet", "bam", "apm")
 PLAIN_EPISODES = 16
-
-
-@pytest.fixture
-def prepared(request):
-    def prepare(method, name="1shot", seeds=1, share=1, **settings):
-        data = request.config.getoption("--data")
-        options = Options(
-            data=data or ".",
-            folds=(0,),
-            seeds=range(seeds),
-            episodes=round(share * request.config.getoption("--episodes")),
-            recipe="paper",
-            settings={"weights": "random", "size": 256} | settings,
-        )
-        (job,), hardware = jobs_for([method], [f"{'isaid' if data else 'demo'}-{name}"], options), Hardware.of(options)
-        return job, build_model(job.model).to(hardware.device), hardware
-
-    return prepare
+ON_GPU = torch.cuda.is_available()
 
 
 def evaluation(job, network, hardware, precision="fp32", limit=None):
@@ -53,8 +33,8 @@ def test_plain(method, prepared, timed):
 
 
 @pytest.mark.parametrize("seeds", [1, 5], ids=["one_seed", "five_seeds"])
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"] if ON_GPU else ["fp32", "bf16"])
+@pytest.mark.parametrize("method", [*METHODS, "dino"])
 def test_evaluation(method, precision, seeds, prepared, timed):
     timed(f"{method}, an episode", f"{precision}, {seeds} seeds", evaluation(*prepared(method, seeds=seeds), precision))
 
@@ -66,20 +46,20 @@ def test_other_protocols(method, name, size, prepared, timed):
     timed(f"{method}, an episode of a short list", f"{name} at {size}", evaluation(job, network, hardware))
 
 
-@pytest.mark.parametrize("precision", ["fp32", "auto"])
-@pytest.mark.parametrize("method", METHODS)
-def test_training(method, precision, prepared, timed):
-    job, network, hardware = prepared(method, **{"train.precision": precision})
-    stage, steps = job.config.stages[-1].stage, 2 if hardware.device.type == "cpu" else 20
-    dataset = train_dataset(network, job.fold, stage, 0)
-    trainer, items = Trainer(network, dataset, hardware), iter(dataset.items(range(2 * steps * stage.batch)))
+@pytest.mark.parametrize("precision", ["auto"] if ON_GPU else ["fp32", "auto"])
+@pytest.mark.parametrize(("method", "stage"), [*((method, -1) for method in METHODS), ("bam", 0)])
+def test_training(method, stage, precision, prepared, timed):
+    steps = 40 if ON_GPU else 2
+    job, network, hardware = prepared(method, stage=stage, **{"train.precision": precision, "train.steps": 2 * steps})
+    config = job.config.stages[stage]
+    trainer = Trainer(network, train_dataset(network, job.fold, config.stage, 0), hardware)
 
     def train(count):
-        with thread_pool(hardware.workers) as pool:
-            batches = (list(islice(items, stage.batch)) for _ in range(count))
-            for batch in prefetch(pool, batches, dataset.image_keys, dataset.load):
-                trainer.train_step(*batch)
-        return count * stage.batch
+        for batch in islice(batches, count):
+            trainer.train_step(batch)
+        hardware.synchronise()
+        return count
 
-    train(steps // 2)
-    timed(f"{method}, a training episode", precision, lambda: train(steps))
+    with closing(trainer.batches()) as batches:
+        train(steps // 2)
+        timed(f"{config.network}, a training step of {config.stage.batch}", precision, lambda: train(steps))

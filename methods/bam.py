@@ -31,7 +31,7 @@ def gram(second: Tensor, inner_products: InnerProducts) -> Tensor:
     """Returns the Gram matrix of `(N, h, w, C)` features: the `(N, C, C)` float32 cosines between their channels."""
     with torch.autocast(second.device.type, enabled=False):
         images = second.flatten(1, 2).mT.float().contiguous()
-        products = torch.stack([inner_products(channels, channels) for channels in images])
+        products = inner_products(images, images)
         lengths = products.diagonal(dim1=1, dim2=2).sqrt()
         return products / (lengths[:, :, None] * lengths[:, None] + 1e-7)
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from methods.bases.recipes import agmtr_recipes, changed
 from methods.layers.convs import Upsampler
-from methods.layers.losses import boundary_closeness, class_weights, weighted_cross_entropy
+from methods.layers.losses import boundary_closeness, class_weights, mean_cross_entropy, pixel_weights
 from methods.layers.matching import cosines, masked_mean, support_cells, to_grid, two_class_logits, unit
 from methods.layers.pretrained import renamed
 from methods.layers.vit import DEIT_B, ViT, ViTSettings
@@ -81,6 +81,14 @@ def proxies(cells: Tensor, masks: Tensor, first: Tensor, *, eps: float) -> Tenso
     return torch.cat([means, masked_mean(cells, partition(background, first), 0).flatten(1, 2)], dim=1)
 
 
+def pair_counts(query_labels: Tensor, support_labels: Tensor) -> Tensor:
+    """Returns how many pairs `pairwise_loss` keeps in each episode, from `(B, n)` and `(B, m)` labels."""
+    query_target, query_rest, target, rest = (
+        (labels == value).sum(dim=1) for labels in (query_labels, support_labels) for value in (1, 0)
+    )
+    return (target * (query_target + query_rest) + rest * query_target).float()
+
+
 def pairwise_loss(query: Tensor, supports: Tensor, query_labels: Tensor, support_labels: Tensor) -> Tensor:
     """Returns the binary cross-entropy of "same label" over pairs of `(B, n, C)` query and `(B, m, C)` support cells.
 
@@ -132,7 +140,7 @@ class FPTrans(Method):
         paper, quick = (agmtr_recipes(benchmark)[name] for name in ("paper", "quick"))
         if benchmark in ("pascal", "coco"):
             batch = 4 if benchmark == "pascal" else 16 if shots == 1 else 8
-            paper = changed(paper, {}, epochs=30, batch=batch, micro_batch=4, lr=1e-3, schedule="constant")
+            paper = changed(paper, {}, epochs=30, batch=batch, lr=1e-3, schedule="constant")
         if benchmark == "coco":
             paper = changed(paper, {"depth": 12, "pair_weight": 1e-4, "byte_weights": True})
         return {"paper": paper, "quick": changed(quick, {"plain_start": True})}
@@ -201,16 +209,25 @@ class FPTrans(Method):
         patches = model.norm(tokens[:, :, shared:]).unflatten(2, (self.encoder.grid, -1))
         return patches, tokens[:, 0, : prompts.shape[1]]
 
-    def losses(self, prediction: Prediction, target: Target) -> dict[str, Tensor]:
-        extras, masks, settings = prediction.extras, target.masks, self.settings
+    def loss_weights(self, masks: Tensor, support_masks: Tensor) -> Features:
+        side = 2 * self.encoder.grid
+        support_labels = to_grid(support_masks.flatten(0, 1), side).view(len(masks), -1)
+        return {"pixels": self._pixel_weights(masks), "pairs": pair_counts(to_grid(masks, side), support_labels)}
+
+    def _pixel_weights(self, masks: Tensor) -> Tensor:
         closeness = boundary_closeness(masks)
-        weights = 1 + ((255 * closeness).floor() if settings.byte_weights else closeness)
-        weights = weights * class_weights(masks, settings.target_weight)
+        weights = 1 + ((255 * closeness).floor() if self.settings.byte_weights else closeness)
+        return weights * class_weights(masks, self.settings.target_weight)
+
+    def losses(self, prediction: Prediction, target: Target) -> dict[str, Tensor]:
+        extras, masks = prediction.extras, target.masks
         logits = torch.stack([prediction.scores, extras["prompt_scores"]], dim=1)
-        features, prompts = weighted_cross_entropy(logits, masks, weights)
+        features, prompts = mean_cross_entropy(logits, masks, pixel_weights(target, self._pixel_weights))
         query_labels = to_grid(masks, prediction.scores.shape[-1])
         pairs = pairwise_loss(extras["query_cells"], extras["support_cells"], query_labels, extras["support_labels"])
-        return {"features": features, "prompts": prompts, "pairs": settings.pair_weight * pairs}
+        if "pairs" in target.weights:  # from a mean over these episodes' pairs to their part of the batch's mean
+            pairs = pairs * target.weights["pairs"].mean()
+        return {"features": features, "prompts": prompts, "pairs": self.settings.pair_weight * pairs}
 
     @classmethod
     def import_state(cls, state: dict[str, Tensor], origin: Path, shots: int) -> Imported:

@@ -44,20 +44,22 @@ class Options(Record):
     changed_code: Literal["stop", "retrain", "reuse"] = Field(
         "stop", description="what to do with weights that were trained before the method's code changed"
     )
-    precision: Literal["fp32", "bf16"] = Field(
-        "fp32", description="of the evaluation; see train.precision for training"
+    precision: Literal["fp32", "tf32", "bf16"] = Field(
+        "fp32", description="of the evaluation; tf32 differs from fp32 on a GPU only. See train.precision for training"
     )
     device: str = Field("auto", description="cpu, cuda or cuda:N; auto takes a GPU if there is one")
     batch_size: int | None = Field(
-        None, ge=1, le=4096, description="episodes in an evaluation batch (default: up to 8, or 32 on a GPU)"
+        None, ge=1, le=4096, description="episodes in an evaluation batch (default: up to 8, or what fits a GPU)"
     )
     workers: int = Field(
         default_factory=lambda: min(8, os.cpu_count() or 1),
         ge=0,
         le=256,
-        description="threads that load images (default: one for each core, up to 8)",
+        description="threads, or processes in training on a GPU, that load images (default: the cores, up to 8)",
     )
-    cache_mb: NonNegativeInt = Field(3072, description="memory for cached features, in MiB; 0 turns the cache off")
+    cache_mb: NonNegativeInt | None = Field(
+        None, description="MiB for cached features; 0 for none (default: 3072, or a quarter of a GPU's free memory)"
+    )
     disk_cache_gb: NonNegativeInt | None = Field(
         None, description="disk for frozen training features, in GiB (default: 64 on a CPU, 0 on a GPU)"
     )

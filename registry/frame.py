@@ -32,20 +32,20 @@ class Frame:
 
     def image(self, pixels: np.ndarray) -> np.ndarray:
         """Returns an original `(H, W, 3)` uint8 image resized to `(S, S, 3)`."""
-        height, width = self._inner(pixels.shape)
+        height, width = self.inner(pixels.shape)
         if self.antialias:
             return self._pad(np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR)), 0)
         return self._pad(cv2.resize(pixels, (width, height)), 0)
 
     def labels(self, labels: np.ndarray) -> np.ndarray:
         """Returns original `(H, W)` integer labels resized to `(S, S)`. Padding gets the ignored label."""
-        return self._pad(resize_labels(labels, *self._inner(labels.shape)), IGNORE)
+        return self._pad(resize_labels(labels, *self.inner(labels.shape)), IGNORE)
 
     def mask(self, mask: np.ndarray) -> np.ndarray:
         """Resizes a mask of 0, 1 and 255 like `labels`, but a target that would vanish gets the pixels it touches."""
         resized = self.labels(mask)
         if not (resized == 1).any():
-            height, width = self._inner(mask.shape)
+            height, width = self.inner(mask.shape)
             rows, columns = np.nonzero(mask == 1)
             resized[rows * height // mask.shape[0], columns * width // mask.shape[1]] = 1
         return resized
@@ -71,7 +71,8 @@ class Frame:
             return scores
         return interpolate(scores, size, mode="bilinear", align_corners=self.align_corners)
 
-    def _inner(self, shape: tuple[int, ...]) -> tuple[int, int]:
+    def inner(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        """Returns the height and width that an image of this shape has in the frame, without its padding."""
         if self.fit == "stretch":
             return self.size, self.size
         height, width = (max(8, side * self.size // max(shape[:2]) // 8 * 8) for side in shape[:2])

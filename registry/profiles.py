@@ -36,12 +36,12 @@ class Profile(Stored):
             skips outside a support's target is counted too, so the figures are the same on any device.
         latency_ms: The median time of one uncached episode, from pixels in memory to a mask in memory.
         latency_p95_ms: The 95th percentile of that time.
-        inspect_ms: The median of the part that `inspect_unlabelled` takes, which for AgMTR is SLIC.
+        inspect_ms: The median of the part that superpixels and `inspect_unlabelled` take.
         repeats: How many episodes were timed.
         cached_fps: Episodes a second in batches, once all their images are encoded.
         batch_size: The size of the batches behind `cached_fps`.
         peak_bytes: The most that tensors take at once in an uncached episode, weights included.
-        precision: `fp32` or `bf16`.
+        precision: `fp32`, `tf32` or `bf16`.
         device: The processor's or the GPU's name.
         versions: The versions of Python, fssbench and its libraries.
         created: When it was measured, in UTC.

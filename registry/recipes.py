@@ -60,7 +60,7 @@ class Stage(Record):
     scale: tuple[PositiveFloat, PositiveFloat] = (0.9, 1.1)
     unlabelled: NonNegativeInt | None = None
     unlabelled_gradient: bool = True
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = "auto"
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

@@ -3,9 +3,11 @@
 Settings are kept as plain JSON, so that a file stays readable when a method's settings change.
 """
 
+from functools import cache
 from typing import Any, ClassVar, Literal
 
 from registry.metrics import Counts, Scores
+from registry.recipes import Stage
 from registry.records import Record
 from registry.storage import Stored
 
@@ -58,6 +60,20 @@ class ModelFacts(Record):
     unlabelled: int = 0
     unlabelled_source: str = "class"
     class_names: bool = False
+
+    @property
+    def training(self) -> dict[str, dict[str, Any]]:
+        """`stages` without the settings at their default, so that a release with more settings trains the same."""
+        defaults = _stage_defaults()
+        return {
+            name: {key: value for key, value in stage.items() if key not in defaults or value != defaults[key]}
+            for name, stage in self.stages.items()
+        }
+
+
+@cache
+def _stage_defaults() -> dict[str, Any]:
+    return Stage(steps=0).to_dict() | {"steps": None}
 
 
 class ProtocolFacts(Record):

@@ -107,8 +107,9 @@ def _changes(result: Result) -> str:
 
 def _settings_digest(result: Result) -> str:
     """Returns a digest that results share if they differ only in their shots, folds, seeds and weights."""
+    labels = {"title", "name", "class_names"}
     model = result.model.model_dump(
-        exclude={"title", "train_seed", "weights_hash", "stages", "trained_for", "trained_on", "checkpoint"}
+        exclude={*labels, "train_seed", "weights_hash", "stages", "trained_for", "trained_on", "checkpoint"}
     )
     weak = [result.protocol.supports] if result.protocol.supports != "dense" else []
     # Users keep this digest as `variant` in results.csv, so its inputs, the empty string included, must not change.

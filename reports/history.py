@@ -120,7 +120,7 @@ def _supplied_sets(results: Sequence[Result], history: History) -> list[ModelSet
     """Replays the commands in order. Each adds to the latest set at its path, unless that set's files have changed."""
     commands = defaultdict(list)
     for result in results:
-        training = digest([result.protocol.shots, result.model.stages, result.model.trained_for])
+        training = digest([result.protocol.shots, result.model.training, result.model.trained_for])
         for time, invocation in history.requests(result):
             commands[time, invocation.results, invocation.source, training].append(_Use(result, invocation))
     sets: list[ModelSet] = []
@@ -147,7 +147,7 @@ def _facts(result: Result) -> dict[Any, Any]:
     """Returns what all results of one model agree on: for each K, for each training, and for each episode list."""
     shots, fold, model = result.protocol.shots, result.protocol.fold, result.model
     return {
-        (shots,): (model.stages, model.trained_for),
+        (shots,): (model.training, model.trained_for),
         (shots, fold, model.train_seed): model.weights_hash,
         (shots, fold, model.train_seed, result.protocol.seed): result.identity,
     }

@@ -17,6 +17,7 @@ from PIL import Image
 from methods.layers.cnn import CNN
 from protocols.experiment import jobs_for
 from protocols.options import Options
+from protocols.pipeline.loader import inspect
 from protocols.run import main, run
 from registry import METHODS
 from registry.method import Episodes
@@ -83,7 +84,7 @@ def episodes_of(method, queries, supports, masks, unlabelled=None, seeds=None):
     others = {}
     if unlabelled is not None and method.unlabelled.count:
         images = unlabelled.flatten(0, 1)
-        found = [method.inspect_unlabelled((255 * image).byte().permute(1, 2, 0).numpy()) for image in images]
+        found = [inspect(method, (255 * image).byte().permute(1, 2, 0).numpy()) for image in images]
         pad = torch.nn.utils.rnn.pad_sequence
         inspected = {name: pad([torch.from_numpy(each[name]) for each in found], True) for name in found[0]}
         others = by_episode(method.as_unlabelled(method.encode(images), inspected))

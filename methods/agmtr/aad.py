@@ -1,23 +1,14 @@
 """The Agent Aggregation Decoder (AAD), which updates the agents from superpixels of unlabelled images."""
 
-import numpy as np
 import torch
-from skimage.segmentation import slic
 from torch import Tensor, nn
 from torch.nn import functional
 
 from methods.agmtr.attention import agent_cosines
 from methods.layers.convs import zeroed
-from methods.layers.matching import TEMPERATURE, cosines, to_grid, unit
+from methods.layers.matching import TEMPERATURE, cosines, unit
 
 EXCLUDED = torch.finfo(torch.float32).min
-
-
-def superpixel_masks(pixels: np.ndarray, segments: int, side: int) -> np.ndarray:
-    """Returns the SLIC superpixels of `(H, W, 3)` uint8 as `(superpixels, side²)` bool, omitting any without a cell."""
-    labels = slic(pixels.astype(np.float32) / 255, n_segments=segments, compactness=10, start_label=0)
-    cells = to_grid(torch.from_numpy(labels)[None], side)[0].numpy()
-    return np.unique(cells)[:, None] == cells
 
 
 class GraphAttention(nn.Module):

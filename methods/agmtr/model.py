@@ -3,19 +3,18 @@
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
-import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from methods.agmtr.aad import AgentAggregationDecoder, superpixel_masks
+from methods.agmtr.aad import AgentAggregationDecoder
 from methods.agmtr.ale import AgentLearningEncoder
 from methods.agmtr.attention import agent_cosines
 from methods.agmtr.sad import SemanticAlignmentDecoder
 from methods.bases.recipes import agmtr_recipes
 from methods.layers.convs import Upsampler
-from methods.layers.losses import boundary_closeness, class_weights, weighted_cross_entropy
-from methods.layers.matching import masked_mean, support_cells, two_class_logits, unit
+from methods.layers.losses import boundary_closeness, class_weights, mean_cross_entropy, pixel_weights
+from methods.layers.matching import masked_mean, support_cells, to_grid, two_class_logits, unit
 from methods.layers.mmseg import GridSettings, grid_encoder
 from registry import METHODS
 from registry.frame import Frame
@@ -84,11 +83,17 @@ class Baseline(Method):
         """Returns `(…, 2, h, w)` logits from the `(…, A + 1, n)` cosines between agents and cells (Eq. 14)."""
         return two_class_logits(similarity, similarity.shape[-2] - 1).unflatten(-1, (self.side, self.side))
 
+    def loss_weights(self, masks: Tensor, support_masks: Tensor) -> Features:
+        return {"pixels": self._pixel_weights(masks)}
+
+    def _pixel_weights(self, masks: Tensor) -> Tensor:
+        return (1 + boundary_closeness(masks)) * class_weights(masks, self.settings.target_weight)
+
     def losses(self, prediction: Prediction, target: Target) -> dict[str, Tensor]:
-        weights = (1 + boundary_closeness(target.masks)) * class_weights(target.masks, self.settings.target_weight)
-        terms = {"main": weighted_cross_entropy(prediction.scores[:, None], target.masks, weights)[0]}
+        weights = pixel_weights(target, self._pixel_weights)
+        terms = {"main": mean_cross_entropy(prediction.scores[:, None], target.masks, weights)[0]}
         if (blocks := prediction.extras.get("block_scores")) is not None:  # Eq. 13 and 15
-            terms["agents"] = self.settings.gamma * weighted_cross_entropy(blocks, target.masks, weights).mean()
+            terms["agents"] = self.settings.gamma * mean_cross_entropy(blocks, target.masks, weights).mean()
         return terms
 
 
@@ -123,7 +128,7 @@ class AgMTRSettings(BaselineSettings):
     iterations: PositiveInt = 20
     unlabelled: NonNegativeInt = 5
     unlabelled_source: Literal["class", "split", "none"] = "class"
-    superpixels: PositiveInt = 100
+    superpixels: int = Field(100, ge=1, le=10_000)
     gat: bool = True
     threshold: float = Field(0.5, ge=-1, lt=1)
     blocks: NonNegativeInt = 7
@@ -160,13 +165,10 @@ class AgMTR(Baseline):
     def unlabelled(self) -> Unlabelled:
         if not self.settings.aad or self.settings.unlabelled_source == "none":
             return Unlabelled()
-        return Unlabelled(self.settings.unlabelled, self.settings.unlabelled_source)
-
-    def inspect_unlabelled(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
-        return {"superpixels": superpixel_masks(pixels, self.settings.superpixels, self.side)}
+        return Unlabelled(self.settings.unlabelled, self.settings.unlabelled_source, self.settings.superpixels)
 
     def as_unlabelled(self, features: Features, inspected: Features) -> Features:
-        superpixels = inspected["superpixels"]
+        superpixels = to_grid(inspected["superpixels"], self.side)[:, None] == inspected["superpixel_ids"][:, :, None]
         prototypes = masked_mean(self.upsampler(features["patches"]), superpixels)  # Eq. 7
         return {"prototypes": prototypes, "valid": superpixels.any(dim=-1)}
 

@@ -26,7 +26,6 @@ def agmtr_recipes(benchmark: str) -> dict[str, Recipe]:
         epochs=30 if benchmark == "pascal" else 40,
         epoch_size=20_000 if benchmark == "coco" else None,
         batch=8,
-        micro_batch=2,
         optimiser="sgd",
         lr=2e-3,
         weight_decay=5e-5,

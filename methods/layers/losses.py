@@ -1,5 +1,7 @@
 """Losses on a query's mask. Masks are `(B, H, W)` int64: 0 background, 1 target, 255 ignored."""
 
+from collections.abc import Callable
+
 import cv2
 import numpy as np
 import torch
@@ -8,12 +10,14 @@ from torch.nn import functional
 
 from methods.layers.matching import resize
 from registry import IGNORE
+from registry.method import Target
 
 
 def boundary_closeness(masks: Tensor) -> Tensor:
     """Returns exp(−d/25) as `(B, H, W)` float32, where d is the distance in pixels to the target's boundary.
 
     A boundary pixel has both target and non-target in its 3×3 neighbourhood; the image's outside is non-target.
+    It is computed on the CPU, so call it from `Method.loss_weights`, where no training step waits for it.
     """
     maps = []
     for target in (masks == 1).to(torch.uint8).cpu().numpy():
@@ -31,6 +35,14 @@ def class_weights(masks: Tensor, target_weight: float) -> Tensor:
     return torch.where(masks == 1, target_weight, 1.0)
 
 
+def pixel_weights(target: Target, of_masks: Callable[[Tensor], Tensor]) -> Tensor:
+    """Returns the target's `pixels` weights. For a target without them, returns `of_masks` divided by its mean."""
+    if "pixels" in target.weights:
+        return target.weights["pixels"]
+    weights = of_masks(target.masks)
+    return weights / weights.mean()
+
+
 def weighted_cross_entropy(logits: Tensor, masks: Tensor, weights: Tensor) -> Tensor:
     """Computes FPTrans's pixel-weighted two-class cross-entropy, for each of P predictions of the same queries.
 
@@ -42,9 +54,14 @@ def weighted_cross_entropy(logits: Tensor, masks: Tensor, weights: Tensor) -> Te
     Returns:
         The `(P,)` losses.
     """
+    return mean_cross_entropy(logits, masks, weights) / weights.mean()
+
+
+def mean_cross_entropy(logits: Tensor, masks: Tensor, weights: Tensor) -> Tensor:
+    """Returns `weighted_cross_entropy` divided by the number of pixels, and not by the weights' sum."""
     margin = resize((logits[:, :, 1] - logits[:, :, 0]).float(), masks.shape[-2:])
     wrong = margin * torch.where(masks == 1, -1.0, 1.0)[:, None]
-    return (functional.softplus(wrong) * (weights * (masks != IGNORE))[:, None]).sum(dim=(0, 2, 3)) / weights.sum()
+    return (functional.softplus(wrong) * (weights * (masks != IGNORE))[:, None]).mean(dim=(0, 2, 3))
 
 
 def cross_entropy(logits: Tensor, masks: Tensor, target_weight: float = 1.0) -> Tensor:

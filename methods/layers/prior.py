@@ -7,8 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from methods.layers.matching import masked_mean, resize
+from registry.network import Network
 
 InnerProducts = Callable[[Tensor, Tensor], Tensor]
+MAX_COSINES = 2**26
+"""The most cosines that a GPU holds at once."""
 
 
 def soft_mask(masks: Tensor, grid: tuple[int, ...]) -> Tensor:
@@ -36,7 +39,7 @@ def target_cells(high: Tensor, mask: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def prior_mask(query: Tensor, supports: Tensor, inner_products: InnerProducts = functional.linear) -> Tensor:
+def prior_mask(query: Tensor, supports: Tensor, inner_products: InnerProducts = Network.inner_products) -> Tensor:
     """Computes each query cell's best cosine with a support's cells, scaled to [0, 1] for each query and shot.
 
     Args:
@@ -48,16 +51,19 @@ def prior_mask(query: Tensor, supports: Tensor, inner_products: InnerProducts = 
         `(B, K, h, w)` float32. It is computed in float32 too, since the scaling magnifies any rounding.
     """
     with torch.autocast(query.device.type, enabled=False):
-        pairs = zip(query.flatten(1, 2), supports, strict=True)
-        best = torch.stack([_best_cosines(cells.float(), shots.float(), inner_products) for cells, shots in pairs])
+        cells = query.flatten(1, 2)
+        # A CPU takes one episode at a time, so as to skip each support's padding.
+        together = 1 if query.is_cpu else max(1, MAX_COSINES // (cells.shape[1] * supports.shape[2]))
+        parts = zip(cells.split(together), supports.split(together), strict=True)
+        best = torch.cat([_best_cosines(part.float(), shots.float(), inner_products) for part, shots in parts])
         low, high = best.aminmax(dim=-1, keepdim=True)
         return ((best - low) / (high - low + 1e-7)).unflatten(-1, query.shape[1:3])
 
 
 def _best_cosines(cells: Tensor, shots: Tensor, inner_products: InnerProducts) -> Tensor:
-    """Returns `(K, n)` from `(n, C)` and `(K, m, C)`. One shot at a time, as each needs 170 MB at 641 pixels."""
+    """Returns `(B, K, n)` from `(B, n, C)` and `(B, K, m, C)`. One shot at a time: each needs 170 MB at 641 pixels."""
     lengths, best = cells.norm(dim=-1, keepdim=True), []
-    for targets, sizes in zip(shots, shots.norm(dim=-1), strict=True):
-        used = slice(max(1, int((sizes > 0).cumsum(0).argmax()) + 1) if sizes.is_cpu else None)  # the rest is padding
-        best.append((inner_products(cells, targets[used]) / (lengths * sizes[used] + 1e-7)).amax(dim=1))
-    return torch.stack(best)
+    for targets, sizes in zip(shots.unbind(1), shots.norm(dim=-1).unbind(1), strict=True):
+        used = slice(int((sizes > 0).any(dim=0).cumsum(0).argmax()) + 1 if sizes.is_cpu else None)
+        best.append((inner_products(cells, targets[:, used]) / (lengths * sizes[:, None, used] + 1e-7)).amax(dim=2))
+    return torch.stack(best, dim=1)

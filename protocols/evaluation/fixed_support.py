@@ -10,7 +10,7 @@ from torch import Tensor
 from protocols.evaluation.segment import run_segment
 from protocols.pipeline.cache import FeatureCache
 from protocols.pipeline.encoder import EpisodeEncoder
-from protocols.pipeline.loader import EpisodeKeys, ImageKey, Sample
+from protocols.pipeline.loader import EpisodeKeys, ImageKey, Sample, inspect
 from protocols.runtime.device import Hardware
 from registry.episodes import Episode
 from registry.method import Episodes, Method
@@ -24,7 +24,8 @@ class FixedSupportModel:
         supports: `(H, W, 3)` uint8 pixels with their `(H, W)` uint8 mask: 0 background, 1 target, 255 ignored.
         unlabelled: `(H, W, 3)` uint8 pixels.
         hardware: Where it runs.
-        precision: `fp32` or `bf16`.
+        precision: `fp32`, `tf32` or `bf16`.
+        class_name: For a method that wants the name of the class.
     """
 
     def __init__(
@@ -34,15 +35,17 @@ class FixedSupportModel:
         unlabelled: Sequence[np.ndarray],
         hardware: Hardware,
         precision: str,
+        class_name: str = "object",
     ) -> None:
         self.method, self.hardware, self.precision, frame = method.eval(), hardware, precision, method.frame
+        self.class_name = class_name
         self._supports = {
-            ImageKey("support", f"support {index}"): Sample(frame.image(pixels), frame.mask(mask), {})
+            ImageKey("support", f"support {index}"): self._sample(pixels)._replace(mask=frame.mask(mask))
             for index, (pixels, mask) in enumerate(supports)
         }
         self._unlabelled = {
-            ImageKey("unlabelled", f"unlabelled {index}"): Sample(image, np.empty(0), method.inspect_unlabelled(image))
-            for index, image in enumerate(map(frame.image, unlabelled))
+            ImageKey("unlabelled", f"unlabelled {index}"): sample._replace(inspected=inspect(method, sample.pixels))
+            for index, sample in enumerate(map(self._sample, unlabelled))
         }
         # The cache stays at batch 0, so what is scheduled for batch 1 is kept for good, and no query is kept.
         cache = FeatureCache(sys.maxsize, {key: [1] for key in (*self._supports, *self._unlabelled)})
@@ -50,9 +53,9 @@ class FixedSupportModel:
 
     def encode(self, queries: Sequence[np.ndarray]) -> Episodes:
         """Returns an encoded episode for each of the `(H, W, 3)` uint8 query images."""
-        episode, images = Episode(1, "", (), 0), map(self.method.frame.image, queries)
-        samples = {ImageKey("query", str(index)): Sample(image, np.empty(0), {}) for index, image in enumerate(images)}
-        batch = [EpisodeKeys(episode, query, tuple(self._supports), tuple(self._unlabelled)) for query in samples]
+        episode, others = Episode(1, "", (), 0), (tuple(self._supports), tuple(self._unlabelled), self.class_name)
+        samples = {ImageKey("query", str(index)): self._sample(pixels) for index, pixels in enumerate(queries)}
+        batch = [EpisodeKeys(episode, query, *others) for query in samples]
         with torch.inference_mode(), self.hardware.autocast(self.precision):
             return self._encoder.episodes(batch, lambda _: samples | self._supports | self._unlabelled)
 
@@ -60,3 +63,6 @@ class FixedSupportModel:
         """Returns the `(B, 2, h, w)` scores of background and target, in the method's frame."""
         with self.hardware.autocast(self.precision):
             return run_segment(self.method, episodes).scores
+
+    def _sample(self, pixels: np.ndarray) -> Sample:
+        return Sample(self.method.frame.image(pixels), np.empty(0), {}, self.method.frame.inner(pixels.shape))

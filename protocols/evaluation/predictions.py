@@ -10,9 +10,10 @@ from torch import Tensor
 from protocols.episodes.fold import Fold
 from protocols.evaluation.segment import run_segment
 from protocols.pipeline.cache import FeatureCache
-from protocols.pipeline.encoder import EpisodeEncoder
-from protocols.pipeline.loader import ImageKey, Loader, Sample
+from protocols.pipeline.encoder import EpisodeEncoder, LoadSamples
+from protocols.pipeline.loader import EpisodeKeys, ImageKey, Loader, Sample
 from protocols.pipeline.ordering import cache_schedule
+from protocols.runtime.console import log
 from protocols.runtime.device import Hardware
 from protocols.runtime.parallel import chunks, prefetch, thread_pool
 from registry import UserError
@@ -36,7 +37,8 @@ def predictions(
     loader, size = Loader(method.eval(), fold), hardware.batch_for(method.frame.size)
     batches = chunks([loader.episode_keys(episode, method.unlabelled) for episode in episodes], size)
     schedule = cache_schedule(batches)
-    encoder = EpisodeEncoder(method, hardware.device, FeatureCache(hardware.cache_bytes, schedule), size)
+    cache = FeatureCache(hardware.cache_bytes, schedule)
+    encoder = EpisodeEncoder(method, hardware.device, cache, size, multiple=hardware.batch_multiple)
 
     def to_prefetch(index: int) -> list[ImageKey | Episode]:
         """Returns the batch's images that cannot be cached yet, and its episodes, which stand for their true masks."""
@@ -54,12 +56,31 @@ def predictions(
                 evicted = [key for key in images if key not in arrays]
                 return arrays | dict(zip(evicted, pool.map(loader.load, evicted), strict=True))
 
-            encoder.cache.batch, batch = index, batches[index]
-            with torch.inference_mode(), hardware.autocast(precision):
-                encoded = encoder.episodes(batch, load)
-            with hardware.autocast(precision):
-                prediction = run_segment(method, encoded)
-            yield BatchOutput([keys.episode for keys in batch], prediction, [arrays[keys.episode] for keys in batch])
+            cache.batch, left = index, batches[index]
+            while left:
+                batch = left[: encoder.max_images]
+                if prediction := _predict_or_back_off(encoder, batch, load, hardware, precision):
+                    left, truths = left[len(batch) :], [arrays[keys.episode] for keys in batch]
+                    yield BatchOutput([keys.episode for keys in batch], prediction, truths)
+
+
+def _predict_or_back_off(
+    encoder: EpisodeEncoder, batch: Sequence[EpisodeKeys], load: LoadSamples, hardware: Hardware, precision: str
+) -> Prediction | None:
+    """Returns the prediction, or None after halving the encoder's batch and cache because memory ran out."""
+    held = encoder.cache.size
+    try:
+        with hardware.autocast(precision):
+            with torch.inference_mode():
+                episodes = encoder.episodes(batch, load)
+            return run_segment(encoder.method, episodes)
+    except torch.OutOfMemoryError:
+        if (hardware.batch_size or encoder.max_images == 1) and not held:
+            raise
+    encoder.max_images = hardware.batch_size or (encoder.max_images + 1) // 2
+    encoder.cache.shrink()
+    log(f"{hardware.name} ran out of memory. Going on with a smaller cache, in batches of {encoder.max_images}.")
+    return None
 
 
 def margins(scores: Tensor, frame: Frame, original: tuple[int, ...], size: int | None = None) -> Tensor:

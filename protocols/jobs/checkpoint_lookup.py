@@ -16,6 +16,8 @@ from registry.storage import digest, file_digest, slug
 
 TRAINING_REVISION = 1
 """Part of every checkpoint's identity. Raise it with any change to the harness that moves what a recipe learns."""
+FIXED_MICRO_BATCH = {"agmtr": (2,), "baseline": (2,), "fptrans": (2, 4)}
+"""Up to release 0.3 these methods' `paper` recipes set `micro_batch`, so their stored trainings are named with it."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,13 @@ def stage_checkpoints(
         if stage.episodic and rules.checkpoint == "best":  # 0.2's digest also held a YAML file's name
             full = [*identity, selection_list.hash, *fold.test_identity[3:]]
             identities = [[part for part in full if not part or part != protocol.benchmark.definition], full]
+        if stage.network in FIXED_MICRO_BATCH and config.recipe == "paper" and stage.stage.micro_batch is None:
+            fields = stage.stage.non_defaults()
+            identities += [
+                [fields | {"micro_batch": size} if part == fields else part for part in parts]
+                for parts in identities
+                for size in FIXED_MICRO_BATCH[stage.network]
+            ]
         name = slug(f"{protocol.trained_as if stage.episodic else protocol.source.name}-fold{fold.number}")
         parent = _training_folder(options.out / "checkpoints" / slug(stage.network), name, [*map(digest, identities)])
         folder = _code_folder(parent, stage, options.changed_code)

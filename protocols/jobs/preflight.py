@@ -13,9 +13,10 @@ from protocols.jobs.job import Job
 from protocols.runtime import distributed
 from protocols.runtime.console import duration, log
 from protocols.runtime.device import Hardware
-from protocols.runtime.parallel import prefetch, thread_pool
+from protocols.training.batches import load_batch
 from protocols.training.datasets import train_dataset
-from protocols.training.trainer import ResumeState, Trainer
+from protocols.training.loop import ResumeState
+from protocols.training.trainer import Trainer
 from registry import METHODS
 from registry.fingerprint import is_built_in
 from registry.storage import digest
@@ -81,13 +82,13 @@ def _seconds_per_item(trainer: Trainer) -> float:
     has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in trainer.network.modules())
     fewest = min(batch, 2 if has_batch_norm else 1)
     items = iter(dataset.items(range(2 * (fewest + batch))))
-    with thread_pool(trainer.hardware.workers) as pool:
 
-        def timed(count: int) -> float:
-            start, trainer.step = time.perf_counter(), 0
-            trainer.train_step(*next(prefetch(pool, [list(islice(items, count))], dataset.image_keys, dataset.load)))
-            return (time.perf_counter() - start) / count
+    def timed(count: int) -> float:
+        start, trainer.step = time.perf_counter(), 0
+        trainer.train_step(load_batch(dataset, list(islice(items, count))))
+        trainer.hardware.synchronise()
+        return (time.perf_counter() - start) / count
 
-        seconds = min(timed(fewest), timed(fewest))  # the first warms up
-        # A whole batch is more exact, where it does not keep the user waiting.
-        return min(timed(batch), timed(batch)) if seconds * batch < 2 and trainer.steps > 10 else seconds
+    seconds = min(timed(fewest), timed(fewest))  # the first warms up
+    # A whole batch is more exact, where it does not keep the user waiting.
+    return min(timed(batch), timed(batch)) if seconds * batch < 2 and trainer.steps > 10 else seconds

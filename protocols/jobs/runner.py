@@ -17,6 +17,7 @@ from protocols.runtime.console import log
 from protocols.runtime.device import Hardware
 from protocols.runtime.locks import Busy, exclusive
 from protocols.training.datasets import train_dataset
+from protocols.training.loop import TrainingLoop
 from protocols.training.trainer import Trainer
 from registry.method import Method
 from registry.metrics import score
@@ -68,7 +69,7 @@ def _train(job: Job, stage_dir: StageCheckpoint, finished: Sequence[StageCheckpo
     names = fold.train_pools.names if config.episodic and not finished else fold.training_images
     seen = tuple(sorted({fold.protocol.train.pixels[name] for name in names}))
     header = stage_dir.header.model_copy(update={"seen_images": seen})
-    trainer.fit(replace(stage_dir, header=header), f"Training {job}{stage}", test_miou)
+    TrainingLoop(trainer, replace(stage_dir, header=header), test_miou).fit(f"Training {job}{stage}")
     log(f"Saved {stage_dir.weights}")
 
 

@@ -169,4 +169,5 @@ def _model_facts(job: Job, method: Method) -> ModelFacts:
         weights_hash=weights_hash(method),
         unlabelled=method.unlabelled.count,
         unlabelled_source=method.unlabelled.source,
+        class_names=method.wants_class_names,
     )

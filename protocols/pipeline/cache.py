@@ -44,11 +44,16 @@ class FeatureCache:
             if last is None or self._next_use[last] <= upcoming:
                 return
             self._drop(last)
-        self._features[key] = {
-            name: tensor.clone() for name, tensor in features.items()
-        }  # a view would pin its whole batch
+        # A view would keep its whole batch in memory.
+        self._features[key] = {name: tensor.clone() for name, tensor in features.items()}
         self._next_use[key] = upcoming
         self.size += _nbytes(features)
+
+    def shrink(self) -> None:
+        """Empties the cache, and lowers its budget to half of what it held."""
+        self.budget = self.size // 2
+        for key in list(self._features):
+            self._drop(key)
 
     def _next_batch(self, key: Hashable) -> int | None:
         if self.schedule is None:

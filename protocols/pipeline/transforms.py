@@ -4,18 +4,27 @@ Each takes `(H, W, 3)` uint8 pixels and `(H, W)` labels in the original frame, a
 Its randomness comes from one integer seed, `draw`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
-from registry import IGNORE
+from registry import IGNORE, UserError
 from registry.frame import Frame
 from registry.labels import resize_labels
 
 MEAN_COLOUR = (124, 116, 104)
 Pair = tuple[np.ndarray, np.ndarray]
+
+
+class View(NamedTuple):
+    """An augmented image and its labels in the frame, with the image's height and width there, without padding."""
+
+    pixels: np.ndarray
+    labels: np.ndarray
+    size: tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -27,26 +36,47 @@ class Augmentation:
         name: `none` only fits the frame. `flips` adds one of the square's eight symmetries. `fptrans` and `pfenet` are
             those papers': rescale, rotate, blur, mirror, pad and crop. They differ in their borders and their crops.
         scale: The range of the rescaling.
+        own: The network's `augment`, which the name `own` stands for.
     """
 
     frame: Frame
     name: str = "none"
     scale: tuple[float, float] = (1.0, 1.0)
+    own: Callable[[np.ndarray, np.ndarray, np.random.Generator], Pair] | None = None
 
     @property
     def views(self) -> int | None:
         """The number of different views of an image, or None if there are too many to cache."""
         return {"none": 1, "flips": 8}.get(self.name)
 
-    def __call__(self, pixels: np.ndarray, labels: np.ndarray, draw: int, *, keep_target: bool) -> Pair:
+    def __call__(self, pixels: np.ndarray, labels: np.ndarray, draw: int, *, keep_target: bool) -> View:
         """Returns one view. With `keep_target`, as for a support, it keeps some of label 1, unaugmented if need be."""
-        if self.name in ("fptrans", "pfenet"):
-            view = self._paper_view(pixels, labels, np.random.default_rng(draw))
+        frame = self.frame
+        if self.views is None:
+            augment = self._own_view if self.name == "own" else self._paper_view
+            view, draw = augment(pixels, labels, np.random.default_rng(draw)), 0
             if not keep_target or (view[1] == 1).any():
-                return view
-            draw = 0
-        labels = self.frame.mask(labels) if keep_target else self.frame.labels(labels)
-        return _symmetry(self.frame.image(pixels), draw), _symmetry(labels, draw)
+                if view[1].shape == (frame.size, frame.size):
+                    return View(*view, (frame.size, frame.size))
+                pixels, labels = view
+        height, width = frame.inner(labels.shape)
+        labels = frame.mask(labels) if keep_target else frame.labels(labels)
+        size = (width, height) if draw & 1 else (height, width)
+        return View(_symmetry(frame.image(pixels), draw), _symmetry(labels, draw), size)
+
+    def carrying(self, pixels: np.ndarray, regions: np.ndarray, draw: int) -> View:
+        """Returns the view of an image with an `(S, S)` map of its regions, which was made in the frame."""
+        height, width = self.frame.inner(pixels.shape)
+        view = self(pixels, resize_labels(regions[:height, :width], *pixels.shape[:2]), draw, keep_target=False)
+        # Resizing to the original and back would move the regions' edges.
+        return view._replace(labels=_symmetry(regions, draw)) if self.views else view
+
+    def _own_view(self, pixels: np.ndarray, labels: np.ndarray, random: np.random.Generator) -> Pair:
+        match self.own and self.own(pixels.copy(), labels.copy(), random):
+            case (np.ndarray() as image, np.ndarray() as moved) if image.shape == (*moved.shape, 3):
+                if image.dtype == np.uint8:
+                    return np.ascontiguousarray(image), np.ascontiguousarray(moved, labels.dtype)
+        raise UserError("A method's `augment` must return (H, W, 3) uint8 pixels and (H, W) labels, as numpy arrays.")
 
     def _paper_view(self, pixels: np.ndarray, labels: np.ndarray, random: np.random.Generator) -> Pair:
         border = cv2.BORDER_REFLECT_101 if self.name == "fptrans" else cv2.BORDER_CONSTANT

@@ -15,6 +15,7 @@ from protocols.evaluation.results import now, versions
 from protocols.jobs.build import build_model
 from protocols.jobs.job import ModelSpec
 from protocols.options import REPEATS, Options
+from protocols.pipeline.loader import inspect
 from protocols.profiling.counters import OTHER, PeakMemory, macs_by_component
 from protocols.runtime.console import progress
 from protocols.runtime.device import Hardware
@@ -53,7 +54,7 @@ def measure_profile(model: ModelSpec, benchmark: str, options: Options, repeats:
         with PeakMemory() as memory:  # first, so that it sees what the method keeps from its first call
             episode()
         latencies = _timed(episode, repeats, hardware, f"Timing {config.title}")
-        inspecting = _timed(lambda: list(map(method.inspect_unlabelled, unlabelled)), min(5, repeats), hardware)
+        inspecting = _timed(lambda: [inspect(method, image) for image in unlabelled], min(5, repeats), hardware)
         macs = macs_by_component(method, lambda: episode([(pixels, np.ones_like(mask)) for pixels, mask in supports]))
         encoded = (fixed := with_supports()).encode(queries)
         batches = _timed(lambda: fixed.scores(encoded), -(-repeats // 8), hardware, warm_ups=1)

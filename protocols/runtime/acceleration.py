@@ -15,6 +15,7 @@ from timm.models import resnet
 from torch import Tensor, nn
 from torch.nn import functional
 
+from registry.fingerprint import is_built_in
 from registry.network import Network
 
 MAX_ATTENTION_SCORES = 2**26
@@ -23,10 +24,13 @@ MAX_ATTENTION_SCORES = 2**26
 
 def accelerate(network: Network) -> Network:
     """Makes the network faster in place, and returns it. It may still move to any device, train and be saved."""
+    built_in = is_built_in(type(network))
     for module in network.modules():
         module.__class__ = _FASTER.get(type(module), type(module))
+        if isinstance(module, _Conv2d):
+            module.counts_changes = built_in
     if network.inner_products is Network.inner_products:
-        network.inner_products = _linear  # type: ignore[method-assign,assignment]
+        network.inner_products = _inner_products  # type: ignore[method-assign,assignment]
     return network
 
 
@@ -45,33 +49,70 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return output.permute(0, 2, 3, 1).reshape(*input.shape[:-1], -1).contiguous()
 
 
+def _inner_products(rows: Tensor, others: Tensor) -> Tensor:
+    if others.ndim == 2:
+        return _linear(rows, others)
+    if not rows.is_cpu or others.ndim != 3 or rows.shape[:-2] != others.shape[:-2]:
+        return rows @ others.mT
+    products = [_linear(*pair) for pair in zip(rows, others, strict=True)]
+    return products[0][None] if len(products) == 1 else torch.stack(products)
+
+
 class _Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return _linear(input, self.weight, self.bias)
 
 
 class _Conv2d(nn.Conv2d):
-    _kept: tuple[object, Tensor] | None = None
+    counts_changes = False
+    """Whether nothing changes its frozen weights through `.data`, which torch would not count."""
+    _kept: tuple[object, Tensor, Tensor] | None = None
 
     def with_norm(self, norm: Any, input: Tensor) -> Tensor:
         """Returns `norm(self(input))`, for a batch norm with fixed statistics, by one convolution."""
-        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-        shift = norm.bias + scale * ((0 if self.bias is None else self.bias) - norm.running_mean)
-        if not input.is_cpu:  # checking a kept weight would wait for the device
-            return self._conv_forward(input, self.weight * scale[:, None, None, None], shift)
-        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else self.weight.dtype
-        # torch counts no change that is made through `.data` or by a fused optimiser, but the sum shows them.
-        state = dtype, scale.tolist(), self.weight.is_inference() or self.weight._version, self.weight.sum().item()
-        if self._kept is None or self._kept[0] != state:
+        if (state := self._state(norm)) is None:
+            return self._conv_forward(input, *self._folded(norm))
+        kind = input.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self.weight.dtype
+        if self._kept is None or self._kept[0] != (dtype, state):
             with torch.inference_mode(False), torch.no_grad():
-                self._kept = state, (self.weight * scale[:, None, None, None]).to(dtype)
-        return self._conv_forward(input, self._kept[1], shift)
+                weight, shift = self._folded(norm)
+                self._kept = (dtype, state), weight.to(dtype), shift.to(dtype)
+        return self._conv_forward(input, *self._kept[1:])
+
+    def _folded(self, norm: Any) -> tuple[Tensor, Tensor]:
+        scale, shift = self._scale_and_shift(norm)
+        return self.weight * scale[:, None, None, None], shift
+
+    def _scale_and_shift(self, norm: Any) -> tuple[Tensor, Tensor]:
+        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        return scale, norm.bias + scale * ((0 if self.bias is None else self.bias) - norm.running_mean)
+
+    def _state(self, norm: Any) -> object:
+        """Returns a value that changes with the weights, or None if getting one would wait for the device."""
+        tensors = [*self._parameters.values(), *norm._parameters.values(), *norm._buffers.values()]
+        tensors = [tensor for tensor in tensors if tensor is not None]
+        if self.counts_changes and not any(tensor.requires_grad or tensor.is_inference() for tensor in tensors):
+            return [(tensor.data_ptr(), tensor._version) for tensor in tensors]
+        if not self.weight.is_cpu:
+            return None
+        # torch counts no change that is made through `.data` or by a fused optimiser, but the sum shows them.
+        values = [tensor.tolist() for tensor in self._scale_and_shift(norm)]
+        return values, self.weight.is_inference() or self.weight._version, self.weight.sum().item()
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self.dilation != (1, 1) and _strict_cudnn(input):  # its channels-last dilated kernels are very slow
+            output = super()._conv_forward(input.contiguous(), weight.contiguous(), bias)
+            return output.contiguous(memory_format=torch.channels_last) if output.ndim == 4 else output
         if self.kernel_size != (1, 1) or self.padding_mode != "zeros":
             return super()._conv_forward(input, weight, bias)
         dilation = _pointwise_dilation(input)
         return functional.conv2d(input, weight, bias, self.stride, self.padding, dilation, self.groups)
+
+
+def _strict_cudnn(input: Tensor) -> bool:
+    strict = torch.backends.cudnn.conv.fp32_precision == "ieee"  # type: ignore[attr-defined,unused-ignore]
+    return input.is_cuda and strict and input.dtype == torch.float32 and not torch.is_autocast_enabled("cuda")
 
 
 class _AdaptiveAvgPool2d(nn.AdaptiveAvgPool2d):

@@ -11,10 +11,14 @@ import torch
 
 from protocols.options import Options
 from protocols.runtime import distributed
+from protocols.runtime.console import log_once
 from registry import UserError
 from registry.errors import cause_of
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+CPU_CACHE_BYTES = 3 * 2**30
+BYTES_PER_EPISODE = 2**28
+"""The GPU memory that is allowed for each episode of an evaluation batch, at 256². Evaluation backs off if need be."""
 
 
 @dataclass(frozen=True)
@@ -23,9 +27,11 @@ class Hardware:
 
     Attributes:
         batch_size: Episodes in an evaluation batch, if the user chose that.
-        workers: The number of data-loading threads.
+        workers: The number of threads or processes that load data.
         cache_bytes: The feature cache's budget.
         disk_bytes: The disk budget for training features that overflow the cache.
+        free_bytes: A GPU's free memory at the start of the run.
+        worker_processes: Whether training loads in processes. Threads would hold up the Python that feeds a GPU.
     """
 
     device: torch.device
@@ -33,11 +39,17 @@ class Hardware:
     workers: int = 0
     cache_bytes: int = 0
     disk_bytes: int = 0
+    free_bytes: int = 0
+    worker_processes: bool = False
 
     @classmethod
     def of(cls, options: Options) -> "Hardware":
         """Returns the hardware that the options ask for, after checking that the device works."""
         name = options.device if options.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+        if name.startswith("mps"):
+            raise UserError("fssbench does not run on Apple's MPS, where it is untested. Use --device cpu.")
+        if options.device == "auto" and torch.backends.mps.is_available():
+            log_once("Using the CPU: fssbench does not run on Apple's MPS, where it is untested.")
         try:
             device = torch.device(name)
             if device.type == "cuda":
@@ -52,7 +64,9 @@ class Hardware:
         default_gb = 64 if device.type == "cpu" else 0  # a GPU encodes an image faster than a disk returns its features
         disk_gb = default_gb if options.disk_cache_gb is None else options.disk_cache_gb
         disk_bytes = disk_gb * 2**30 // distributed.WORLD_SIZE
-        return cls(device, options.batch_size, options.workers, options.cache_mb * 2**20, disk_bytes)
+        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+        cache_bytes = (free // 4 or CPU_CACHE_BYTES) if options.cache_mb is None else options.cache_mb * 2**20
+        return cls(device, options.batch_size, options.workers, cache_bytes, disk_bytes, free, device.type != "cpu")
 
     @property
     def name(self) -> str:
@@ -64,10 +78,26 @@ class Hardware:
             return f"{self.device}{processes}"
         return f"{_cpu_info().get('model name') or platform.machine()}, {torch.get_num_threads()} threads{processes}"
 
+    @property
+    def batch_multiple(self) -> int:
+        """Images are encoded in a multiple of this many, as cuDNN plans its convolutions anew for each batch size."""
+        return 8 if self.device.type == "cuda" else 1
+
+    @property
+    def steps_between_reads(self) -> int:
+        """How many training steps pass before their losses are read, which makes the host wait for a GPU."""
+        return 1 if self.device.type == "cpu" else 20
+
     def batch_for(self, side: int) -> int:
         """Returns the batch size for inputs of this side. By default it falls as they grow, to bound memory."""
-        usual = 8 if self.device.type == "cpu" else 32
+        usual = max(8, min(64, self.free_bytes // BYTES_PER_EPISODE // 8 * 8))
         return self.batch_size or max(1, min(usual, usual * 256**2 // side**2))
+
+    def seed(self, seed: int) -> None:
+        """Seeds torch's random numbers on the CPU and on this device. `torch.manual_seed` visits every back end."""
+        torch.default_generator.manual_seed(seed)
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed(seed)
 
     def synchronise(self) -> None:
         """Waits until the device has finished all queued work."""
@@ -96,12 +126,12 @@ class Hardware:
 
     @contextmanager
     def autocast(self, precision: str) -> Iterator[None]:
-        """Runs the block under autocast for `bf16` and `fp16`. What stays in float32 is true float32, never TF32."""
+        """Runs the block under autocast for `bf16` and `fp16`. Only `tf32` lets a GPU round float32 to TF32."""
         backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined,unused-ignore]
         before = [backend.fp32_precision for backend in backends]
         try:
             for backend in backends:
-                backend.fp32_precision = "ieee"
+                backend.fp32_precision = "tf32" if precision == "tf32" else "ieee"
             with torch.autocast(self.device.type, DTYPES.get(precision), enabled=precision in DTYPES):
                 yield
         finally:

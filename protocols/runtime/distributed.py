@@ -15,7 +15,7 @@ from registry import UserError
 from registry.errors import cause_of
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import nn
 
 Value = TypeVar("Value")
 
@@ -36,7 +36,7 @@ def gather(value: Value) -> list[Value]:
     if WORLD_SIZE == 1:
         return [value]
     values: list[Any] = [None] * WORLD_SIZE
-    with _communicating() as distributed:
+    with communicating() as distributed:
         distributed.all_gather_object(values, value, group=_group())
     return values
 
@@ -46,25 +46,38 @@ def run_on_main(work: Callable[[], Value]) -> Value:
     return gather(work() if IS_MAIN else None)[0]  # type: ignore[return-value]
 
 
-def all_reduce(tensors: Sequence["Tensor"]) -> None:
-    """Replaces each of these float32 tensors, which share a device, by its sum over the processes."""
-    import torch
+def replicated(module: "nn.Module") -> "nn.Module":
+    """Returns the module in `DistributedDataParallel`. Buffers that training may change follow the main process's."""
+    from torch.nn.parallel import DistributedDataParallel
 
-    if WORLD_SIZE > 1 and tensors:
-        flat = torch.cat([tensor.flatten() for tensor in tensors])
-        with _communicating() as distributed:
-            distributed.all_reduce(flat, group=_group())
-        for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
-            tensor.copy_(total.view(tensor.shape))
+    parts = ((name, part) for name, part in module.named_modules() if not part.training)
+    fixed = [key for name, part in parts for key, _ in part.named_buffers(name, recurse=False)]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, fixed)
+    with communicating(only_lost_peers=True):
+        return DistributedDataParallel(module, process_group=_group(), find_unused_parameters=True)
+
+
+def share_buffers(module: "nn.Module") -> None:
+    """Gives the module the main process's buffers, such as batch norm's statistics, so that all score one model."""
+    if WORLD_SIZE > 1:
+        values = run_on_main(lambda: [buffer.cpu() for buffer in module.buffers()])
+        for buffer, value in zip(module.buffers(), values, strict=True):
+            buffer.copy_(value)
 
 
 @contextmanager
-def _communicating() -> Iterator[Any]:
+def communicating(*, only_lost_peers: bool = False) -> Iterator[Any]:
+    """Yields `torch.distributed`, and turns a `RuntimeError` into the message that another process has stopped.
+
+    With `only_lost_peers`, for a block that also computes, only the errors of gloo and NCCL are turned.
+    """
     from torch import distributed
 
     try:
         yield distributed
     except RuntimeError as error:
+        if only_lost_peers and not (isinstance(error, distributed.DistError) or "gloo" in str(error).lower()):
+            raise
         raise UserError(
             f"Another of the {WORLD_SIZE} processes has stopped ({cause_of(error)}). See its message, then repeat the "
             "command to go on."

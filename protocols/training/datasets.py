@@ -1,7 +1,7 @@
 """Lists and loads the items that a stage trains on: episodes for a method, labelled images for a part."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,12 +9,12 @@ import numpy as np
 
 from protocols.episodes.fold import Fold
 from protocols.episodes.sampler import Cycle
+from protocols.pipeline.encoder import stack_arrays
 from protocols.pipeline.loader import EpisodeKeys, ImageKey, Loader, Sample
-from protocols.pipeline.transforms import Augmentation, Pair
+from protocols.pipeline.transforms import Augmentation
 from protocols.runtime.seeding import draw_seed
 from registry import IGNORE, UserError
-from registry.frame import Frame
-from registry.method import Method
+from registry.method import Features, Method
 from registry.network import Network
 from registry.recipes import Stage
 
@@ -24,15 +24,17 @@ class TrainDataset(ABC):
 
     Attributes:
         images: The number of eligible training images, which make an epoch.
+        images_per_item: The most images in an item.
         stream: The name that seeds every draw. Methods with the same seed train on the same episodes.
         class_indices: The index, from 1, of each base class.
     """
 
     images: int
+    images_per_item = 1
 
-    def __init__(self, frame: Frame, fold: Fold, stage: Stage, seed: int) -> None:
+    def __init__(self, network: Network, fold: Fold, stage: Stage, seed: int) -> None:
         self.stage, self.stream = stage, f"train/{fold.number}/{seed}"
-        self.augmentation = Augmentation(frame, stage.augment, stage.scale)
+        self.augmentation = Augmentation(network.frame, stage.augment, stage.scale, network.augment)
         self.class_indices = {label: index for index, label in enumerate(fold.base, 1)}
 
     @abstractmethod
@@ -44,20 +46,25 @@ class TrainDataset(ABC):
         return items
 
     @abstractmethod
-    def load(self, key: Any) -> Any:
-        """Returns the augmented image and labels for a key. It is safe to call from any thread."""
+    def load(self, key: Any) -> Sample:
+        """Returns the augmented image and labels for a key. It is safe to call from any thread or forked process."""
+
+    def loss_weights(self, items: Sequence[Any], samples: Mapping[Any, Sample]) -> Features:
+        """Returns the method's `loss_weights` for the items. A part has none."""
+        return {}
 
 
 class EpisodeDataset(TrainDataset):
     """Episodes of the base classes. The method gives only its frame and how to draw and inspect unlabelled images."""
 
     def __init__(self, method: Method, fold: Fold, stage: Stage, seed: int) -> None:
-        super().__init__(method.frame, fold, stage, seed)
-        self.loader = Loader(method, fold, self.augmentation)
-        self.images = len(fold.train_sampler.queries)
+        super().__init__(method, fold, stage, seed)
+        self.loader = Loader(method, fold, self.augmentation, stage.shots)
+        self.images = len(self.loader.sampler.queries)
         self.unlabelled = method.unlabelled
         if stage.unlabelled is not None:
             self.unlabelled = replace(self.unlabelled, count=min(self.unlabelled.count, stage.unlabelled))
+        self.images_per_item = 1 + self.loader.sampler.shots + self.unlabelled.count
 
     def items(self, indices: range) -> Iterable[EpisodeKeys]:
         """Yields the training episodes with these indices, each with the keys of its images."""
@@ -72,12 +79,18 @@ class EpisodeDataset(TrainDataset):
         """Returns an augmented image with its mask."""
         return self.loader.load(key)
 
+    def loss_weights(self, items: Sequence[EpisodeKeys], samples: Mapping[ImageKey, Sample]) -> Features:
+        """Returns the method's `loss_weights` for the episodes."""
+        masks = stack_arrays([samples[keys.query].mask for keys in items]).long()
+        supports = stack_arrays([samples[key].mask for keys in items for key in keys.supports])
+        return self.loader.method.loss_weights(masks, supports.unflatten(0, (len(items), -1)))
+
 
 class SegmentationDataset(TrainDataset):
     """Every training image, labelled with the base classes and with novel pixels as background, for a part."""
 
-    def __init__(self, frame: Frame, fold: Fold, stage: Stage, seed: int) -> None:
-        super().__init__(frame, fold, stage, seed)
+    def __init__(self, network: Network, fold: Fold, stage: Stage, seed: int) -> None:
+        super().__init__(network, fold, stage, seed)
         self.split = fold.protocol.train.split
         if len(fold.base) >= IGNORE:
             raise UserError(f"{fold} has {len(fold.base)} base classes, and this method takes {IGNORE - 1}. Use fewer.")
@@ -91,15 +104,16 @@ class SegmentationDataset(TrainDataset):
         for index in indices:
             yield self.cycle[index], draw_seed(self.stream, index) if self.stage.augment != "none" else 0
 
-    def load(self, key: tuple[str, int]) -> Pair:
+    def load(self, key: tuple[str, int]) -> Sample:
         """Returns an augmented image with its map of class indices."""
         name, draw = key
         labels = self.relabel[self.split.labels_of(name, self.class_indices)]
-        return self.augmentation(self.split.image(name), labels, draw, keep_target=False)
+        view = self.augmentation(self.split.image(name), labels, draw, keep_target=False)
+        return Sample(view.pixels, view.labels, {}, view.size)
 
 
 def train_dataset(network: Network, fold: Fold, stage: Stage, seed: int) -> TrainDataset:
     """Returns the data set that suits the network: episodes for a method, labelled images for a part."""
     if isinstance(network, Method):
         return EpisodeDataset(network, fold, stage, seed)
-    return SegmentationDataset(network.frame, fold, stage, seed)
+    return SegmentationDataset(network, fold, stage, seed)

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from methods.agmtr import model
 from methods.layers.vit import DEIT_B, ViT, ViTSettings
 from protocols import cli
+from protocols.pipeline import loader
 from protocols.profile import profile
 from protocols.profiling.counters import PeakMemory, macs_by_component
 from registry import UserError
@@ -72,13 +72,13 @@ def test_any_method_is_profiled_without_data_or_weights(name, tmp_path):
 
 
 def test_agmtr_encodes_seven_images_and_its_latency_includes_slic(tmp_path, monkeypatch, capsys):
-    slic, clock = model.superpixel_masks, [0.0]
+    slic, clock = loader.superpixel_map, [0.0]
 
     def a_second_each(*arguments):
         clock[0] += 1
         return slic(*arguments)
 
-    monkeypatch.setattr(model, "superpixel_masks", a_second_each)
+    monkeypatch.setattr(loader, "superpixel_map", a_second_each)
     monkeypatch.setattr(time, "perf_counter", lambda: clock.__setitem__(0, clock[0] + 1e-9) or clock[0])
     agmtr, baseline = profile(["agmtr", "baseline"], repeats=1, settings=small("agmtr"), out=tmp_path, precision="bf16")
     assert 2 * agmtr.components["encoder"].macs == 7 * baseline.components["encoder"].macs

@@ -50,3 +50,10 @@ def test_an_unfinished_training_resumes(old):
     assert (len(before), read_csv(log)[:2], len(read_csv(log))) == (2, before, 4)
     # One of the 40 tiles of base classes has a speck of a novel one.
     assert len(CheckpointMeta.of(log.with_name("weights.safetensors")).seen_images) == 39
+
+
+def test_a_paper_training_from_when_the_recipe_set_the_micro_batch_is_taken_up(bench):
+    (stored,) = bench.job("agmtr", {"train.micro_batch": 2}, recipe="paper").stage_checkpoints()
+    assert next(bench.job("agmtr", recipe="paper").stage_checkpoints()).folder != stored.folder
+    stored.folder.mkdir(parents=True)
+    assert next(bench.job("agmtr", recipe="paper").stage_checkpoints()).folder == stored.folder

@@ -3,10 +3,11 @@ import pytest
 import torch
 from torch.nn import functional
 
-from methods.agmtr.aad import AgentAggregationDecoder, GraphAttention, superpixel_masks
+from methods.agmtr.aad import AgentAggregationDecoder, GraphAttention
 from methods.agmtr.ale import AgentLearningEncoder, transport_plan
 from methods.agmtr.attention import Attention, standardise
 from methods.agmtr.sad import AlignmentBlock
+from protocols.pipeline.superpixels import superpixel_map
 from registry.method import Target
 from tests.tools import build, episodes_of, random_batch
 
@@ -96,7 +97,8 @@ def test_agents_take_from_the_superpixels_that_resemble_them():
 def test_superpixels_partition_the_grid_along_colour_edges():
     pixels = np.zeros((128, 128, 3), np.uint8)
     pixels[:, 52:] = (200, 30, 30)
-    masks = superpixel_masks(pixels, 100, 16)
+    cells = superpixel_map(pixels, 100)[::8, ::8].ravel()
+    masks = np.unique(cells)[:, None] == cells
     assert 70 < len(masks) < 130
     assert (masks.sum(axis=0) == 1).all()
     left = np.arange(256) % 16 * 8 < 52

@@ -101,7 +101,7 @@ def test_four_steps_equal_two_a_crash_and_two_more(name, recipe, bench, monkeypa
         return learn(trainer, *arguments)
 
     monkeypatch.setattr("protocols.jobs.runner.preflight", lambda *_: None)  # its steps would be counted
-    monkeypatch.setattr("protocols.training.trainer.SNAPSHOT_SECONDS", 0)
+    monkeypatch.setattr("protocols.training.loop.SNAPSHOT_SECONDS", 0)
     monkeypatch.setattr(Trainer, "train_step", crashing)
     for _ in whole:
         with pytest.raises(SystemExit):
@@ -143,9 +143,8 @@ def test_every_recipe_builds_and_takes_a_step(name, dataset, recipe, bench, monk
         network = build_model(job.model, config).to(DEVICE)
         last = [each for each in network.parameters() if each.requires_grad][-1]
         before, dataset = last.clone(), train_dataset(network, job.fold, config.stage, 0)
-        items = list(dataset.items(range(2)))
-        samples = {key: dataset.load(key) for key in dataset.image_keys(items)}
-        terms = Trainer(network, dataset, Hardware(DEVICE)).train_step(items, samples)
+        trainer = Trainer(network, dataset, Hardware(DEVICE))
+        terms = trainer.train_step(next(trainer.batches()))
         assert 0 < sum(terms.values()) < 100
         assert not torch.equal(last, before)
 

@@ -1,5 +1,7 @@
 """Our networks against the authors' outputs, through the importer and the steps that evaluation runs."""
 
+import importlib
+import importlib.util
 import json
 import os
 from pathlib import Path
@@ -18,59 +20,74 @@ from protocols.pipeline.loader import EpisodeKeys, ImageKey, Sample
 from protocols.runtime.device import Hardware
 from registry import UserError
 from registry.episodes import Episode
+from registry.method import Target
 from tests.parity import standins
-from tests.tools import DEVICE
+from tests.tools import DEVICE, without_dropout
 
 FOLDER = Path(__file__).parent
+CASES = Path(os.environ.get("FSSBENCH_PARITY_CASES", FOLDER))
 UNSET = dict.fromkeys(["weights", "size", "backbone", "depth", "train.steps", "train.batch"], ...)
 
 
 def standin(case):
-    description = json.loads((FOLDER / f"{case}.json").read_text())
+    description = json.loads((CASES / f"{case}.json").read_text())
     return description, {
         key: torch.from_numpy(value) for key, value in standins.checkpoint(description["layout"]).items()
     }
 
 
-def as_released(method, state):
-    if method == "fptrans":
-        return {"epoch": 3, "miou": np.float64(0.7), "best_miou": np.array(0.7), "model_state": state}
-    return {
-        "epoch": 3,
-        "state_dict": {f"module.{key}": value for key, value in state.items()},
-        "optimizer": {"state": {}},
-    }
+def hook(method, name, default):
+    """A function of this folder's <method>.py, which holds what is special about that method's cases."""
+    module = f"tests.parity.{method}"
+    return getattr(importlib.import_module(module), name, default) if importlib.util.find_spec(module) else default
 
 
-def predict(method, images, masks):
-    shots = len(images) - 1
-    uses = [ImageKey("support" if place < shots else "query", str(place)) for place in range(shots + 1)]
-    loaded = {use: Sample(image, mask, {}) for use, image, mask in zip(uses, images, masks, strict=True)}
-    cast = EpisodeKeys(Episode(1, "", (), 0), uses[-1], tuple(uses[:-1]), ())
-    with torch.inference_mode(), Hardware(DEVICE).autocast("fp32"):
-        return method.segment(
-            EpisodeEncoder(method.eval().to(DEVICE), DEVICE, FeatureCache(0), 8).episodes([cast], lambda _: loaded)
-        )
+def released(state):
+    """The file that PFENet's training script writes, as most of its successors' do."""
+    prefixed = {f"module.{key}": value for key, value in state.items()}
+    return {"epoch": 3, "state_dict": prefixed, "optimizer": {"state": {}}}
 
 
-@pytest.mark.parametrize("case", sorted(file.stem for file in FOLDER.glob("*.json")))
+def segment(method, size, seeds, classes=None):
+    """Returns the prediction for the stand-in episodes with these seeds, and their queries' masks."""
+    shots, samples, batch = method.task.shots, {}, []
+    for seed in seeds:
+        keys = [ImageKey("support" if index < shots else "query", f"{seed}/{index}") for index in range(shots + 1)]
+        for key, image, mask in zip(keys, *standins.episode(size, shots, seed), strict=True):
+            samples[key] = Sample(image, mask, {}, (size, size))
+        batch.append(EpisodeKeys(Episode(1, "", (), 0), keys[-1], tuple(keys[:-1]), ()))
+    with torch.no_grad(), Hardware(DEVICE).autocast("fp32"):
+        episodes = EpisodeEncoder(method, DEVICE, FeatureCache(0), 16).episodes(batch, lambda _: samples, classes)
+        masks = np.stack([samples[keys.query].mask for keys in batch])
+        return method.segment(episodes), torch.from_numpy(masks).long().to(DEVICE)
+
+
+def outputs(method, prediction):
+    return {"logits": prediction.scores, **prediction.extras}
+
+
+@pytest.mark.parametrize("case", sorted(file.stem for file in CASES.glob("*.json")))
 def test_parity(case, bench, tmp_path):
     description, state = standin(case)
-    name, shots, size = description["method"], description["shots"], description["size"]
-    torch.save(as_released(name, state), file := tmp_path / "released.pth")
-    settings = {} if name == "fptrans" else {"size": size}
-    if "vgg" in case:
-        settings["scales"] = "60,30,15,8"  # PASCAL's, which enlarge this backbone's grid
+    name, shots, size, seed = (description[key] for key in ("method", "shots", "size", "seed"))
+    torch.save(hook(name, "released", released)(state), file := tmp_path / "released.pth")
+    settings = hook(name, "settings", lambda _: {"size": size})(description)
     method = load_for_eval(bench.job(name, UNSET | settings, f"isaid-{shots}shot", checkpoint=str(file)).model)
-    if name == "fptrans":
-        method.draw = lambda _: (torch.arange(1 + 5 * shots)[None].to(DEVICE), torch.zeros(1, 2, shots).to(DEVICE))
+    file.unlink()
+    hook(name, "pin", lambda _: None)(method.eval().to(DEVICE))
 
     assert method.frame.size == size
-    prediction = predict(method, *standins.episode(size, shots, description["seed"]))
-    found, expected = {"logits": prediction.scores, **prediction.extras}, np.load(FOLDER / f"{case}.npz")
-    for key in [key for key in expected if not key.startswith("means/")]:
+    expected = np.load(CASES / f"{case}.npz")
+    found = hook(name, "outputs", outputs)(method, segment(method, size, [seed])[0])
+    for key in [key for key in expected if not key.startswith(("means/", "loss"))]:
         error = np.abs(resize(found[key], expected[key].shape[-1])[0].cpu().numpy() - expected[key]).max()
         assert error <= (1e-3 if key == "prior" else 2e-5 * np.abs(expected[key]).max()), key
+
+    if "loss" in expected:
+        classes = torch.tensor([1, 2], device=DEVICE)
+        prediction, masks = segment(without_dropout(method.train()), size, [seed, seed + 1], classes)
+        total = sum(method.losses(prediction, Target(masks)).values())
+        assert float(total) == pytest.approx(float(expected["loss"]), rel=1e-4)
 
 
 @pytest.fixture(scope="module")

@@ -49,10 +49,10 @@ def test_each_image_is_encoded_once_whatever_its_roles_and_the_seeds(bench):
     job, method, calls = bench.job("agmtr", seeds=[0, 1], episodes=60), build("agmtr"), Counter()
     method.encoder.register_forward_hook(lambda _, inputs, __: calls.update(images=len(inputs[0])))
     inspect = method.inspect_unlabelled
-    method.inspect_unlabelled = lambda pixels: calls.update(slic=1) or inspect(pixels)
+    method.inspect_unlabelled = lambda pixels: calls.update(inspected=1) or inspect(pixels)
     episodes = [episode for each in job.lists for episode in each.episodes]
     assert sum(map(len, evaluate(method, job.fold, episodes, Hardware(torch.device("cpu"), 4, 0, 2**30)))) == 120
-    assert calls == {"images": 35, "slic": 35}
+    assert calls == {"images": 35, "inspected": 35}
 
 
 def test_the_order_of_episodes_lets_a_small_cache_reuse_what_a_large_one_does():

@@ -40,7 +40,7 @@ def sample(side=96):
 @pytest.mark.parametrize("name", ["none", "flips", "fptrans", "pfenet"])
 def test_pixels_and_labels_move_together(name):
     for draw in range(24):
-        pixels, mask = Augmentation(Frame(80), name, (0.8, 1.25))(*sample(), draw, keep_target=True)
+        pixels, mask, _ = Augmentation(Frame(80), name, (0.8, 1.25))(*sample(), draw, keep_target=True)
         assert pixels.shape == (80, 80, 3)
         assert (mask == 1).any()
         assert ((pixels[..., 0] > 127) != (mask == 1))[mask != 255].mean() < 0.025
@@ -53,7 +53,7 @@ def test_flips_are_the_eight_symmetries():
 
 
 def test_pfenet_pads_with_ignored_pixels_and_fptrans_reflects():
-    pixels, mask = Augmentation(Frame(200), "pfenet")(*sample(), 0, keep_target=True)
+    pixels, mask, _ = Augmentation(Frame(200), "pfenet")(*sample(), 0, keep_target=True)
     assert (tuple(pixels[0, 0]), mask[0, 0]) == (MEAN_COLOUR, 255)
     assert 255 not in Augmentation(Frame(200), "fptrans")(*sample(), 0, keep_target=True)[1]
 

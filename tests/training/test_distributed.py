@@ -74,7 +74,7 @@ def test_two_processes_take_the_global_batchs_step_and_count_each_episode_once(b
 def test_stopped_processes_resume_to_the_same_weights(bench, tmp_path):
     """Only the second process gets the signal. The network has dropout and batch statistics."""
     (script := tmp_path / "stopping.py").write_text(f"""
-import os, sys, protocols.run, protocols.training.trainer as train
+import os, sys, protocols.run, protocols.training.loop as train
 train_step = train.Trainer.train_step
 def stopping(trainer, *batch):
     if trainer.data_parallel and trainer.step == 2 and os.environ["RANK"] == "1":
@@ -95,7 +95,7 @@ assert protocols.run.main([*sys.argv[1:], "--out", {str(bench.out / "whole")!r}]
 
 def test_training_on_two_nodes_resumes_after_one_dies(bench, tmp_path):
     (script := tmp_path / "dying.py").write_text(f"""
-import os, sys, protocols.run, protocols.training.trainer as train
+import os, sys, protocols.run, protocols.training.loop as train
 train_step, train.SNAPSHOT_SECONDS = train.Trainer.train_step, 0
 def dying(trainer, *batch):
     if trainer.data_parallel and trainer.step == 3 and os.environ["RANK"] == "1":

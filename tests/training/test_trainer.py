@@ -31,8 +31,7 @@ def one_step(job, **hardware):
     before = {key: value.clone() for key, value in network.state_dict().items()}
     dataset = train_dataset(network, job.fold, job.config.stages[0].stage, 0)
     trainer = Trainer(network, dataset, Hardware(torch.device("cpu"), **hardware))
-    items = list(dataset.items(range(dataset.stage.batch)))
-    trainer.train_step(items, {key: dataset.load(key) for key in dataset.image_keys(items)})
+    trainer.train_step(next(trainer.batches()))
     return {key: value - before[key] for key, value in network.state_dict().items()}
 
 
@@ -80,13 +79,13 @@ def test_a_stopped_process_resumes_to_the_same_weights(stop, bench):
     argv = bench.argv("baseline", "train.steps=60", "--device", "cpu")
     every = 0 if stop == signal.SIGKILL else 1e9
     script = f"""
-import sys, time, protocols.run, protocols.training.trainer as train
-train.SNAPSHOT_SECONDS, run = {every}, train.Trainer.fit
-def slowly(trainer, *arguments):
-    train_step = trainer.train_step
+import sys, time, protocols.run, protocols.training.loop as train
+train.SNAPSHOT_SECONDS, run = {every}, train.TrainingLoop.fit
+def slowly(loop, label):
+    trainer, train_step = loop.trainer, loop.trainer.train_step
     trainer.train_step = lambda *batch: (print(trainer.step, flush=True), time.sleep(0.1), train_step(*batch))[2]
-    run(trainer, *arguments)
-train.Trainer.fit = slowly
+    run(loop, label)
+train.TrainingLoop.fit = slowly
 sys.exit(protocols.run.main(sys.argv[1:]))"""
     with subprocess.Popen(
         [sys.executable, "-c", script, *argv], stdout=subprocess.PIPE, stderr=subprocess.PIPE
