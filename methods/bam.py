@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from methods.bases.pfenet import WIDTH, PFENetBase, PFENetBaseSettings
 from methods.bases.pspnet import PSPNet, PyramidHead
 from methods.bases.recipes import pfenet_recipes, with_base_stage
+from methods.layers.aspp import ASPP
 from methods.layers.cnn import import_backbone, to_maps
 from methods.layers.convs import PriorMerge, classifier, concatenate, conv, conv_relu, double_conv, favour_prior
 from methods.layers.losses import cross_entropy
@@ -34,23 +35,6 @@ def gram(second: Tensor, inner_products: InnerProducts) -> Tensor:
         products = inner_products(images, images)
         lengths = products.diagonal(dim1=1, dim2=2).sqrt()
         return products / (lengths[:, :, None] * lengths[:, None] + 1e-7)
-
-
-class ASPP(nn.Module):
-    """Atrous spatial pyramid pooling: joins the global mean, a 1×1 convolution and three dilated ones."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        shapes = ((1, 1), (1, 1), (3, 6), (3, 12), (3, 18))
-        branches = [conv(WIDTH, WIDTH, kernel, bias=True, dilation=dilation) for kernel, dilation in shapes]
-        for branch in branches:
-            nn.init.kaiming_normal_(branch.weight)
-        self.branches = nn.ModuleList(branches)
-
-    def forward(self, maps: Tensor) -> Tensor:
-        whole, *local = self.branches
-        context = whole(maps.mean(dim=(2, 3), keepdim=True)).expand(-1, -1, *maps.shape[-2:])
-        return concatenate(context, *(branch(maps) for branch in local)).relu()
 
 
 class Merge(nn.Module):
@@ -78,7 +62,7 @@ class BAM(PFENetBase):
         self.base_head = PyramidHead(self.encoder.widths[2], task.base_classes).requires_grad_(False)
         self.init_merge = PriorMerge(2 * WIDTH + 1, WIDTH)
         favour_prior(self, settings.prior_gain)
-        self.aspp = ASPP()
+        self.aspp = ASPP(WIDTH)
         self.res1_meta = conv_relu(5 * WIDTH, WIDTH)
         self.res2_meta = double_conv(WIDTH)
         self.cls_meta = classifier(WIDTH, WIDTH)

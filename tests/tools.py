@@ -29,6 +29,8 @@ needs_real_data = pytest.mark.skipif(not REAL.is_dir(), reason="the real samples
 OURS = sorted(name for name, entry in METHODS.entries.items() if entry.module.startswith("methods."))
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIDE = 64
+SMALL = {}
+"""Settings that narrow the heads which a small backbone leaves large."""
 PLACE = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.5, 0, 400_000, 0, -0.5, 5_000_000)}
 
 
@@ -36,7 +38,7 @@ def small(method):
     """Settings that make a method quick, with random weights."""
     on_vit = "depth" in METHODS.get(method).Settings.model_fields
     encoder = {"backbone": "test_vit", "depth": 2} if on_vit else {"backbone": "test_resnet"}
-    return {"weights": "random", "size": SIDE, **encoder}
+    return {"weights": "random", "size": SIDE, **encoder, **SMALL.get(method, {})}
 
 
 def build(method, shots=1, *, awake=True, **settings):
