@@ -96,6 +96,9 @@ class Network(nn.Module, ABC):
         """Returns the rate at `step`, counted from 0, of a parameter group whose initial rate is `stage.lr`."""
         return stage.rate(step, steps)
 
+    def after_step(self) -> None:
+        """Runs after each optimiser step, so that it can keep weights within their bounds."""
+
     def augment(
         self, pixels: np.ndarray, labels: np.ndarray, random: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:

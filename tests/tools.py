@@ -29,7 +29,11 @@ needs_real_data = pytest.mark.skipif(not REAL.is_dir(), reason="the real samples
 OURS = sorted(name for name, entry in METHODS.entries.items() if entry.module.startswith("methods."))
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIDE = 64
-SMALL = {}
+SMALL = {
+    "dcpnet": {"width": 32},
+    "dmnet": {"width": 32, "grid": 8},
+    "r2net": {"width": 32},
+}
 """Settings that narrow the heads which a small backbone leaves large."""
 PLACE = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.5, 0, 400_000, 0, -0.5, 5_000_000)}
 

@@ -26,17 +26,18 @@ def conv_relu(inputs: int, outputs: int, kernel: int = 1, *, norm: bool = False)
 
 
 class PriorMerge(nn.Sequential):
-    """A 1×1 `conv_relu` whose last input channel is the prior mask."""
+    """A 1×1 `conv_relu` whose input `channel` is the prior mask."""
 
-    def __init__(self, inputs: int, outputs: int, *, norm: bool = False) -> None:
+    def __init__(self, inputs: int, outputs: int, *, norm: bool = False, channel: int = -1) -> None:
         super().__init__(*conv_relu(inputs, outputs, norm=norm))
+        self.channel = channel
 
 
 def favour_prior(network: nn.Module, gain: float) -> None:
     """Multiplies by `gain` the weights that read the prior mask, in every `PriorMerge` of the network."""
     for module in network.modules():
         if isinstance(module, PriorMerge):
-            module.get_parameter("0.weight").data[:, -1] *= gain
+            module.get_parameter("0.weight").data[:, module.channel] *= gain
 
 
 def reduction(inputs: int, outputs: int, *, norm: bool = False) -> nn.Sequential:

@@ -26,6 +26,15 @@ def prototype(maps: Tensor, mask: Tensor) -> Tensor:
     return masked_mean(maps.flatten(2).mT, mask.flatten(2), eps=5e-4)[:, 0]
 
 
+def prototypes(maps: Tensor, masks: Tensor) -> Tensor:
+    """Returns the `(N, M, C)` masked averages of `(N, C, h, w)` maps under `(N, M, h, w)` soft masks.
+
+    They are float32. An empty mask gives zero, where a cosine's gradient would overflow float16.
+    """
+    with torch.autocast(maps.device.type, enabled=False):
+        return masked_mean(maps.flatten(2).mT.float(), masks.flatten(2), eps=5e-4)
+
+
 def target_cells(high: Tensor, mask: Tensor) -> Tensor:
     """Returns the `(N, m, C)` target cells of `(N, C, h, w)` high-level maps, multiplied by the soft mask.
 

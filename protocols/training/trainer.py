@@ -122,6 +122,7 @@ class Trainer:
             torch.nn.utils.clip_grad_norm_(self._trained, self.stage.clip, foreach=True)
         self.scaler.step(self.optimiser)
         self.scaler.update()
+        self.network.after_step()
         self.optimiser.zero_grad()
         self.step += 1
 

@@ -25,6 +25,9 @@ VIT_B = {"backbone": "vit_base_patch16_384.augreg_in1k"}
         ("fptrans", "coco", 1, {}, 90_315_264, 176_656_128),
         ("fptrans", "pascal", 1, {"backbone": "deit_small_distilled_patch16_224"}, 21_036_672, 41_198_976),
         ("fptrans", "pascal", 1, {"backbone": "deit_tiny_distilled_patch16_224"}, 5_783_616, 10_998_720),
+        ("r2net", "pascal", 1, {}, 5_048_087 + 10, 51_759_330 + 10 + 5 * 513),  # five more base classes than iSAID
+        ("dmnet", "pascal", 1, {}, 7_277_318 - 512, 30_909_126 - 512),  # less an unused gate and the suppressor's input
+        ("dcpnet", "pascal", 1, {}, 11_343_108, 34_974_916),
         ("protoformer", "pascal", 1, {}, 640_656, 640_656 + 23_631_808),
         ("apm", "pascal", 1, {}, 910_350, 910_350 + 23_631_808),  # our reading; the paper says 1.1 M
     ],
@@ -47,6 +50,10 @@ def test_parameter_counts(name, dataset, shots, settings, learnable, total):
         ("pfenet", "coco", 1, [(0.2, 32, 50)]),
         ("bam", "pascal", 1, [(2.5e-3, 12, 100), (0.05, 8, 200)]),
         ("bam", "coco", 1, [(2.5e-3, 12, 20), (0.05, 8, 50)]),
+        ("r2net", "isaid", 1, [(2.5e-3, 12, 100), (0.05, 8, 12)]),
+        ("dmnet", "isaid", 1, [(0.05, 8, 200)]),
+        ("dcpnet", "pascal", 1, [(0.1, 16, 200)]),
+        ("dcpnet", "coco", 1, [(0.05, 8, 50)]),
         ("fptrans", "isaid", 1, [(2e-3, 8, 40)]),
         ("fptrans", "coco", 5, [(1e-3, 8, 30)]),
         ("apm", "pascal", 5, [(2.5e-3, 12, 100), (1e-3, 15, 50)]),

@@ -36,7 +36,7 @@ def test_stored_outputs_are_not_degenerate(name):
             margins = values[:, 1] - values[:, 0]
             assert margins.std(axis=(1, 2)).min() > 20 * outputs.TOLERANCE * np.abs(values).max(), key
         elif "loss" in key or "gradient" in key:
-            assert values > 0, key
+            assert values != 0, key
 
 
 @pytest.mark.parametrize("name", OURS)

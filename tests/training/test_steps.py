@@ -27,7 +27,7 @@ from registry.frame import Frame
 from tests.tools import build, without_dropout
 
 CPU, META = torch.device("cpu"), torch.device("meta")
-FIVE = ["agmtr", "fptrans", "pfenet", "bam", "apm"]
+TRAINED = ["agmtr", "fptrans", "pfenet", "bam", "apm", "r2net", "dmnet", "dcpnet"]
 
 
 def trainer_of(bench, name, settings=None, hardware=None, stage=-1, protocol="isaid-1shot"):
@@ -55,7 +55,7 @@ def meta(monkeypatch):
     return Hardware(META)
 
 
-@pytest.mark.parametrize(("name", "stage"), [*((name, -1) for name in FIVE), ("bam", 0)])
+@pytest.mark.parametrize(("name", "stage"), [*((name, -1) for name in TRAINED), ("bam", 0)])
 def test_a_step_reads_nothing_back_from_the_device(name, stage, bench, meta):
     trainer = trainer_of(bench, name, {"train.optimiser": "sgd", "train.clip": None}, meta, stage)
     assert {loss.device for loss in trainer.train_step(first_batch(trainer)).values()} == {META}
