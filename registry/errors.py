@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
@@ -11,6 +12,15 @@ class UserError(Exception):
 
 class NoData(UserError):
     """A split of a data set is not there at all."""
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Puts a place, such as a file's name, in front of the message of any `UserError`."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None
 
 
 def cause_of(error: Exception) -> str:

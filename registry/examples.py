@@ -3,6 +3,7 @@
 import base64
 import io
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -34,14 +35,38 @@ class Example(Record):
 
 
 class Examples(Stored):
-    """The pictures of some episodes, by their index in the result's list."""
+    """The pictures of some episodes, by their index in the result's list, and the method's names for its maps."""
+
+    FORMAT: ClassVar[int] = 2  # format 1 has no names
 
     episodes: dict[int, Example]
+    map_names: tuple[str, ...] = ()
+
+
+class Selection(Stored):
+    """The episodes that a user chose for a figure.
+
+    Attributes:
+        name: The end of the figure's name.
+        caption: How they were chosen.
+        numbers: Each one's index in its list.
+        rows: For each of the figure's rows, by its label, the identity of the result that holds each episode.
+    """
+
+    name: str
+    caption: str
+    numbers: tuple[int, ...]
+    rows: dict[str, tuple[str, ...]]
 
 
 def examples_path(out: Path, identity: str) -> Path:
     """Returns the file that holds the examples of the result with this identity."""
     return out / "examples" / f"{identity}.json"
+
+
+def selection_path(out: Path, table_key: str, shots: int, name: str) -> Path:
+    """Returns the file that holds the selection of that name, among one table's episodes at that K."""
+    return out / "examples" / f"chosen-{table_key}-{shots}shot-{name}.json"
 
 
 def shared_indices(counts: tuple[Counts, ...]) -> list[int]:

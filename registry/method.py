@@ -6,7 +6,7 @@ each output row must depend on its input row alone. "In the frame" means resized
 """
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -146,6 +146,11 @@ class Method(Network):
     def unlabelled(self) -> Unlabelled:
         """How many unlabelled images it takes with each episode, and from where."""
         return Unlabelled()
+
+    @property
+    def map_names(self) -> Sequence[str]:
+        """What figures call each of the `activations` in its predictions. Those without a name are numbered."""
+        return ()
 
     @abstractmethod
     def encode(self, images: Tensor) -> Features:

@@ -12,12 +12,14 @@ from registry.errors import unknown
 from registry.results import ProtocolFacts
 from registry.storage import digest, slug
 from reports.folder import read_folder
+from reports.formats.files import table_files
 from reports.formats.terminal import as_text
 from reports.frame import table_key
 from reports.output import locked_output
-from reports.tables import Report, table_files
+from reports.tables import Report
 from reports.tabular.comparison import INTERVALS, describe_data, rows_by_table
 from reports.tabular.estimates import Estimate
+from reports.tabular.lookup import names_of, rows_called
 from reports.tabular.measures import Measure
 from reports.tabular.rows import Row, row_name
 from reports.tabular.table import Column, Line, Table
@@ -30,17 +32,17 @@ SPREAD_COLUMNS = [Column("", "Seed SD of A", 0), Column("", "Seed SD of B", 0)]
 def compare(folder: str | Path, first: str, second: str) -> Report:
     """Writes a table of the paired differences between two models, for each benchmark table that holds both.
 
-    `first` and `second` are each a method's name or a row's whole label.
+    `first` and `second` are each a run's `--name`, a method's name or a row's whole label.
     """
     records = read_folder(Path(folder))
     groups, tables = rows_by_table(records.results, records.history), []
-    names = {name for rows in groups.values() for row in rows for name in (row.label, row.model.method)}
+    everything = [row for rows in groups.values() for row in rows]
     for wanted in (first, second):
-        if wanted not in names:
-            raise unknown("method or row", wanted, names)
+        if not rows_called(wanted, everything):
+            raise unknown("method or row", wanted, names_of(everything))
     pair = f"{slug(f'{first}-vs-{second}')}-{digest([first, second])[:4]}"
     for name, rows in groups.items():
-        pairs = product(_rows_named(first, rows), _rows_named(second, rows))
+        pairs = product(rows_called(first, rows), rows_called(second, rows))
         if lines := [line for one, other in pairs if one is not other for line in _lines(one, other)]:
             tables.append(_table(f"{name}-{pair}", lines, rows[0].protocol))
     if not tables:
@@ -50,10 +52,6 @@ def compare(folder: str | Path, first: str, second: str) -> Report:
     with locked_output(records.path) as output:
         output.write(table_files(tables), {table_key(rows[0].protocol): name for name, rows in groups.items()})
     return Report(tables, records)
-
-
-def _rows_named(name: str, rows: Sequence[Row]) -> list[Row]:
-    return [row for row in rows if row.label == name] or [row for row in rows if row.model.method == name]
 
 
 def _table(name: str, lines: Sequence[Line], facts: ProtocolFacts) -> Table:
@@ -103,7 +101,7 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m reports.co
     """Runs the command, and returns its exit status."""
     parser = argparse.ArgumentParser(program, description=__doc__)
     parser.add_argument("folder", type=Path, help="a run's --out folder")
-    parser.add_argument("first", metavar="A", help="a method's name, or a row's whole label")
+    parser.add_argument("first", metavar="A", help="a run's --name, a method's name, or a row's whole label")
     parser.add_argument("second", metavar="B", help="likewise")
     arguments = parser.parse_args(argv)
     return exit_status(lambda: _command(**vars(arguments)))

@@ -107,9 +107,8 @@ def _changes(result: Result) -> str:
 
 def _settings_digest(result: Result) -> str:
     """Returns a digest that results share if they differ only in their shots, folds, seeds and weights."""
-    model = result.model.model_dump(
-        exclude={"title", "train_seed", "weights_hash", "stages", "trained_for", "trained_on", "checkpoint"}
-    )
+    ignored = {"title", "name", "train_seed", "weights_hash", "stages", "trained_for", "trained_on", "checkpoint"}
+    model = result.model.model_dump(exclude=ignored if result.model.class_names else {*ignored, "class_names"})
     weak = [result.protocol.supports] if result.protocol.supports != "dense" else []
     # Users keep this digest as `variant` in results.csv, so its inputs, the empty string included, must not change.
     return digest([model, "", result.provenance.precision, len(result.counts), *weak])

@@ -13,23 +13,27 @@ from registry.storage import Stored, atomic, digest
 
 MANIFEST = "fssbench-files.json"
 PAGE = "report.html"
+REFERENCES = "tables/references.bib"
 SIGNATURES = {
     "results.csv": rb"method,protocol,fold,seed,train_seed,episodes,episodes_hash,.*,variant,identity\r?\n",
     "classes.csv": rb"method,protocol,fold,seed,train_seed,class_id,class,episodes,iou,data,identity\r?\n",
     "components.csv": rb"method,backbone,changes,size,shots,component,parameters,learnable,macs,flops,identity\r?\n",
     PAGE: rb"(?s)<!doctype html>.{0,200}<title>fssbench: ",
     "tables/*.csv": rb'([^"\n]|"[^"]*")*,Notes,Measured\r?\n',
-    "tables/*.tex": rb"% Needs \\usepackage\{booktabs,graphicx\}\s+\\begin\{table\*\}\[t\]\s",
-    "tables/*.md": rb"(mIoU (and FB-IoU )?\(%\) on|The cost of one uncached|.*\. Measured on) .*\s+\|.*\n\| --- \|",
+    "tables/*.tex": rb"% Needs \\usepackage\{booktabs,graphicx\}\s+\\begin\{table\*?\}\[t\]\s",
+    REFERENCES: rb"% The papers of the methods and data sets ",
+    "tables/*.md": rb"(.*IoU \(%\) o[nf]|The cost of one uncached|.*\. Measured on) .*\s+\|.*\n\| --- \|",
     "figures/*.pdf": rb"(?s)%PDF(?!.*/CreationDate).*/Creator \(Matplotlib",
     "figures/*.png": rb"(?s)\x89PNG.{0,100}Matplotlib",
 }
 """How our files start. This identifies those that no manifest lists, as earlier releases wrote none."""
+REWRITTEN = r"(-ablation|-\d+shot-classes)?"
+"""What follows a table's name in the names of the tables that every run writes with it."""
 ENDINGS = {
-    "tables": r"(-(.+-vs-.*|.{80})-[0-9a-f]{4})?",
-    "figures": r"-\d+shot-(classes|cost|fold\d+-.+-[0-9a-f]{6}-[a-z]+)",
+    "tables": rf"{REWRITTEN}|-(.+-vs-.*|.{{80}})-[0-9a-f]{{4}}",
+    "figures": r"-\d+shot-(classes|cost|chosen-.+|fold\d+-.+-[0-9a-f]{6}-[a-z]+)",
 }
-"""What follows a table's name in the names of the files made from it: `compare` tables, and figures of its results."""
+"""What follows a table's name in the names of the files made from it: those, `compare` tables and figures."""
 
 
 class Manifest(Stored):
@@ -71,7 +75,10 @@ def check_writable(folder: Path, files: Iterable[str], tables: Iterable[str], *,
         paths.append("components.csv")
     with locked_output(folder) if (folder / MANIFEST).exists() else nullcontext(Output(folder)) as output:
         names = {*tables, *output.manifest.tables}
-        paths += [path for path in output.listed("tables") if Path(path).stem in names]
+        rewritten = re.compile(f"({'|'.join(map(re.escape, names))}){REWRITTEN}")
+        paths += [
+            path for path in output.listed("tables") if rewritten.fullmatch(Path(path).stem) or path == REFERENCES
+        ]
         if figures:
             paths += [path for path in output.listed("figures") if _table_of(path, names)]
         output.check(paths)

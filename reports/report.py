@@ -36,7 +36,7 @@ def write_page(report: Report) -> Report:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     page = environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8")).render(
         name=folder.path.resolve().name,
-        tables=report.tables,
+        tables=[table.printed for table in (*report.tables, *report.by_class)],
         figures=[(figure.caption, _inline(figure.png(folder.path))) for figure in drawn if not figure.result],
         models=[_model(table, row, extremes) for table, rows in groups.items() for row in rows],
         errors=folder.errors,

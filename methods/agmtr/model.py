@@ -162,6 +162,11 @@ class AgMTR(Baseline):
             return Unlabelled()
         return Unlabelled(self.settings.unlabelled, self.settings.unlabelled_source)
 
+    @property
+    def map_names(self) -> list[str]:
+        agents = self.settings.agents if self.settings.ale else 1
+        return [*(f"Agent {number + 1}" for number in range(agents)), "Background"]
+
     def inspect_unlabelled(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
         return {"superpixels": superpixel_masks(pixels, self.settings.superpixels, self.side)}
 

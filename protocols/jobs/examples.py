@@ -1,5 +1,8 @@
 """Saves pictures of a job's first, best and worst episodes, for the figures and the report."""
 
+from collections import defaultdict
+from collections.abc import Collection
+
 import cv2
 import numpy as np
 from torch import Tensor
@@ -18,19 +21,30 @@ from registry.results import Result
 SIDE = 224
 
 
-def save_examples(job: Job, hardware: Hardware) -> None:
-    """Predicts the example episodes of the job's first list again, and saves them. The job must have been scored."""
-    episodes, result = job.lists[0].episodes, Result.load(job.result_path(job.lists[0]))
-    best, worst = extreme_indices(result.counts)
-    indices = {episodes[index]: index for index in (*shared_indices(result.counts), *best, *worst)}
-    method, examples = load_job(job).to(hardware.device), {}
+def save_examples(job: Job, hardware: Hardware, result: Result | None = None, chosen: Collection[int] = ()) -> None:
+    """Predicts the example episodes of the job's first list again, and adds them to those that are saved.
+
+    Args:
+        job: It must have been scored.
+        hardware: Where to predict.
+        result: Its result on that list, if that is already loaded.
+        chosen: The indices of episodes to save besides the first, the best and the worst.
+    """
+    episodes, result = job.lists[0].episodes, result or Result.load(job.result_path(job.lists[0]))
+    path, (best, worst) = examples_path(job.options.out, result.identity), extreme_indices(result.counts)
+    examples = dict(Examples.load(path).episodes) if path.exists() else {}
+    indices = defaultdict(list)  # a list may hold an episode twice
+    for index in sorted({*shared_indices(result.counts), *best, *worst, *chosen} - examples.keys()):
+        indices[episodes[index]].append(index)
+    method = load_job(job).to(hardware.device)
     for batch in predictions(method, job.fold, list(indices), hardware, job.options.precision):
         for row, (episode, truth) in enumerate(zip(batch.episodes, batch.truths, strict=True)):
             predicted = margins(batch.prediction.scores[row][None], method.frame, truth.shape)[0] > 0
             maps = batch.prediction.extras.get("activations")
             activations = () if maps is None else _activations(maps[row], method.frame, truth.shape)
-            examples[indices[episode]] = _example(job.fold, episode, truth, predicted.cpu().numpy(), activations)
-    Examples(episodes=examples).save(examples_path(job.options.out, result.identity))
+            example = _example(job.fold, episode, truth, predicted.cpu().numpy(), activations)
+            examples |= dict.fromkeys(indices[episode], example)
+    Examples(episodes=examples, map_names=tuple(method.map_names)).save(path)
 
 
 def _example(fold: Fold, episode: Episode, truth: np.ndarray, predicted: np.ndarray, maps: tuple[str, ...]) -> Example:

@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from protocols.data.yaml_files import read_record
 from protocols.studies import FILES
 from registry import UserError
 from registry.errors import unknown
 from registry.records import Record
 from registry.studies import Layout
+from registry.yaml_files import read_record
 
 MAX_ROWS = 1000
 

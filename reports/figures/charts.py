@@ -1,5 +1,6 @@
 """Charts of scores: by class, over a study's setting, and against cost."""
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,18 +9,20 @@ from math import ceil
 from statistics import fmean
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
 from registry.profiles import Profile
-from registry.results import Result
 from reports.frame import class_frame
-from reports.tabular.costs import latest_profiles
+from reports.tabular.costs import is_profile_of, latest_profiles
 from reports.tabular.measures import Measure
 from reports.tabular.rows import Row, row_name
 from reports.tabular.table import Table
 
 MAX_ROWS = 10
-CLASSES_IN_A_PANEL = 30
+CLASSES_IN_A_PANEL = 20
+WIDTH = 7
+"""A page's width in inches. A figure that is drawn so keeps the size of its text in a paper."""
 
 
 def class_chart(rows: Sequence[Row], shots: int) -> Figure:
@@ -29,81 +32,90 @@ def class_chart(rows: Sequence[Row], shots: int) -> Figure:
     classes = dict(pair for frame in frames.values() for pair in zip(frame["class_id"], frame["class"], strict=True))
     shown = sorted(scores, key=lambda name: -scores[name].mean())[:MAX_ROWS]
     panels = np.array_split(sorted(classes), ceil(len(classes) / CLASSES_IN_A_PANEL))
-    figure = Figure((11, 3.2 * len(panels) + 0.7), layout="constrained")
+    figure = Figure((WIDTH, 2.6 * len(panels)), layout="constrained")
     for axes, class_ids in zip(figure.subplots(len(panels), squeeze=False)[:, 0], panels, strict=True):
         centres, width = np.arange(len(class_ids)), 0.8 / len(shown)
         bars = [
             axes.bar(centres + (number + 0.5) * width - 0.4, scores[name].reindex(class_ids), width)
             for number, name in enumerate(shown)
         ]
-        axes.set_xticks(centres, [classes[class_id] for class_id in class_ids], rotation=35, ha="right")
+        names = [textwrap.fill(classes[class_id], max(20, len(classes[class_id]) // 2 + 5)) for class_id in class_ids]
+        axes.set_xticks(centres, names, rotation=40, ha="right", rotation_mode="anchor")
         axes.set(ylabel="IoU (%)", xlim=(-0.6, len(class_ids) - 0.4))
     title = f"The best {MAX_ROWS} of {len(scores)} rows" if len(scores) > MAX_ROWS else None
-    figure.legend(bars, [f" {name}" for name in shown], loc="outside upper center", ncols=4, title=title)
+    _legend(figure, bars, shown, title)
     return figure
 
 
 def curve_chart(table: Table) -> Figure:
     """Returns a study's scores over each row's last label, with a panel for each column and a line for each group."""
-    ours = [line for line in table.lines if not line.heading]
+    ours = [line for line in table.lines if line.measured]
     scores = [index for index, column in enumerate(table.columns) if column.better > 0 and column.title != "FPS"]
     shown = [index for index in scores if any(line.values[index] for line in ours)]
-    across, down = min(5, max(1, len(shown))), max(1, ceil(len(shown) / 5))
-    figure = Figure((3.4 * across, 3 * down), layout="constrained")
+    across, down = min(3, max(1, len(shown))), max(1, ceil(len(shown) / 3))
+    figure = Figure((min(WIDTH, 3.3 * across), 2.3 * down), layout="constrained")
     series = defaultdict(list)
     for line in ours:
         series[", ".join(line.labels[:-1])].append(line)
+    curves = {}
     for number, index in enumerate(shown, 1):
         axes = figure.add_subplot(down, across, number)
         for name, lines in series.items():
             labels = [line.labels[-1] for line in lines if line.values[index]]
             points, xs = [point for line in lines if (point := line.values[index])], _positions(labels)
-            axes.plot(xs, [point.value for point in points], marker="o", label=f" {name}")
+            (curves[name],) = axes.plot(xs, [point.value for point in points], marker="o")
             if points and all(point.interval for point in points):
                 axes.fill_between(xs, *np.array([point.interval for point in points]).T, alpha=0.15)
-            axes.set_xticks(xs, labels)
-        axes.set(xlabel=table.headers[-1], ylabel=table.columns[index].full_title)
-        if len(series) > 1:
-            axes.legend()
+            slanted = {"rotation": 40, "ha": "right"} if sum(map(len, labels)) > 24 else {}
+            axes.set_xticks(xs, [textwrap.fill(label, 20) for label in labels], **slanted)
+        titles = (textwrap.fill(title, 28) for title in (table.headers[-1], table.columns[index].full_title))
+        axes.set(xlabel=next(titles), ylabel=next(titles))
+    if len(curves) > 1:
+        _legend(figure, list(curves.values()), list(curves))
     return figure
 
 
-def cost_chart(rows: Sequence[Row], shots: int, profiles: Sequence[Profile]) -> Figure | None:
-    """Returns mIoU against MACs and against FPS, on the device with the most profiled rows; None if there are none."""
+def profiled_rows(rows: Sequence[Row], shots: int, profiles: Sequence[Profile]) -> list[tuple[Row, Profile]]:
+    """Returns the rows with their profiles, on the device with the most; none if those rows share no fold."""
     devices = defaultdict(list)
     for row, profile in product(rows, latest_profiles(profiles)):
-        if _is_profile_of(profile, row.with_shots(shots)[0]):
+        if is_profile_of(profile, row.with_shots(shots)[0]):
             devices[f"{profile.device}, {profile.precision}"].append((row, profile))
-    if not devices:
-        return None
-    device, pairs = max(devices.items(), key=lambda item: len(item[1]))
-    shared = set.intersection(*({result.protocol.fold for result in row.with_shots(shots)} for row, _ in pairs))
-    if not shared:
-        return None
-    figure = Figure((10, 4.4), layout="constrained")
+    pairs: list[tuple[Row, Profile]] = max(devices.values(), key=len, default=[])
+    return pairs if pairs and _shared_folds(pairs, shots) else []
+
+
+def cost_chart(pairs: Sequence[tuple[Row, Profile]], shots: int) -> Figure:
+    """Returns mIoU against MACs and against FPS, for the output of `profiled_rows`."""
+    rows, shared, points = [row for row, _ in pairs], _shared_folds(pairs, shots), []
+    figure = Figure((WIDTH, 2.8), layout="constrained")
     work, speed = figure.subplots(1, 2, sharey=True)
     for number, (row, profile) in enumerate(pairs):
         miou = fmean(score.value for fold in shared if (score := row.estimate(Measure("", shots, "miou", fold))))
-        style = {"s": 60, "marker": "osD^v"[number // 10 % 5]}
-        work.scatter(profile.total.macs / 1e9, miou, label=f" {row_name(row, rows)}", **style)
+        style = {"s": 40, "marker": "osD^v"[number // 10 % 5]}
+        points.append(work.scatter(profile.total.macs / 1e9, miou, **style))
         speed.scatter(profile.fps, miou, **style)
     work.set(xlabel="GMACs of one uncached episode", ylabel=f"mIoU (%), fold {', '.join(map(str, sorted(shared)))}")
-    speed.set(xlabel=f"FPS on {device}")
-    figure.legend(loc="outside upper center", ncols=4)
+    speed.set(xlabel=textwrap.fill(f"FPS on {pairs[0][1].device}, {pairs[0][1].precision}", 50))
+    _legend(figure, points, [row_name(row, rows) for row in rows])
     return figure
+
+
+def _shared_folds(pairs: Sequence[tuple[Row, Profile]], shots: int) -> set[int]:
+    return set.intersection(*({result.protocol.fold for result in row.with_shots(shots)} for row, _ in pairs))
+
+
+def _legend(figure: Figure, handles: Sequence[Artist], names: Sequence[str], title: str | None = None) -> None:
+    """Puts a legend over the figure, in as many columns as fit its width. Saving makes room for it."""
+    characters = int(figure.get_figwidth() * 16)
+    # A label that starts with an underscore would be left out.
+    labels = [" " + textwrap.fill(name, max(40, characters // 2 - 8), subsequent_indent=" ") for name in names]
+    widest = max(len(line) for label in labels for line in label.splitlines())
+    columns = min(5, max(1, characters // (widest + 7)))
+    figure.legend(handles, labels, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=columns, title=title)
 
 
 def _positions(labels: Sequence[str]) -> list[float]:
     with suppress(ValueError):
         return list(map(float, labels))
     return list(range(len(labels)))
-
-
-def _is_profile_of(profile: Profile, result: Result) -> bool:
-    """Returns whether the profile measured what the result scored. Its weights are random, which costs the same."""
-    model, facts = result.model, result.protocol
-    return (
-        (profile.method, profile.code, profile.shots) == (model.method, model.code, facts.shots)
-        and (profile.precision, "dense") == (result.provenance.precision, facts.supports)
-        and profile.settings | {"weights": ""} == model.settings | {"weights": ""}
-    )

@@ -13,6 +13,9 @@ from registry.examples import Example, Examples, extreme_indices, shared_indices
 from registry.labels import BLUE, GREEN, RED, overlay
 from registry.results import Result
 
+SIDE = 1.0
+"""A picture's side in inches, at which six and their labels fill a page's width."""
+
 
 def qualitative_grid(result: Result, methods: Mapping[str, Examples]) -> Figure:
     """Returns the first episode of each class as a column: its support, its truth and each method's prediction."""
@@ -24,18 +27,33 @@ def qualitative_grid(result: Result, methods: Mapping[str, Examples]) -> Figure:
     return _grid(rows, [_class_name(result, index) for index in indices])
 
 
-def activation_grid(result: Result, examples: Examples) -> Figure | None:
-    """Returns the first episode of each class under each of the method's activation maps; None if it has none."""
+def chosen_grid(rows: Mapping[str, Sequence[tuple[Result, Examples]]], indices: Sequence[int]) -> Figure:
+    """Returns those episodes as columns, given each row's result and pictures for each. Predictions show their IoU."""
+    cells = {f"{name} ": list(zip(row, indices, strict=True)) for name, row in rows.items()}
+    first = next(iter(cells.values()))
+    pictures = _inputs([examples.episodes[index] for (_, examples), index in first])
+    pictures |= {name: [_prediction(each.episodes[index]) for (_, each), index in row] for name, row in cells.items()}
+    figure = _grid(pictures, [_class_name(result, index) for (result, _), index in first])
+    box = {"facecolor": "white", "edgecolor": "none", "pad": 1.5, "alpha": 0.85}
+    for top, row in enumerate(cells.values(), 2):
+        for left, ((result, _), index) in enumerate(row):
+            figure.axes[0].text(left + 0.06, top + 0.06, f"{result.counts[index].iou:.1f}", va="top", bbox=box)
+    return figure
+
+
+def activation_grid(result: Result, examples: Examples) -> Figure:
+    """Returns the first episode of each class under each of the method's activation maps."""
     indices = shared_indices(result.counts)
     chosen = [examples.episodes[index] for index in indices]
-    if not (count := len(chosen[0].activations)):
-        return None
-    maps = {f"Map {number + 1}": [_heat_map(example, number) for example in chosen] for number in range(count)}
+    maps, given = {}, dict(enumerate(examples.map_names))
+    for number in range(len(chosen[0].activations)):
+        name = given.get(number, f"Map {number + 1}") + " " * (number + 1)  # rows may share a name
+        maps[name] = [_heat_map(example, number) for example in chosen]
     return _grid(_inputs(chosen) | maps, [_class_name(result, index) for index in indices])
 
 
 def extremes_grid(result: Result, examples: Examples) -> Figure:
-    """Returns the best episodes and then the worst, a column example."""
+    """Returns the best episodes and then the worst, a column each."""
     indices = [index for group in extreme_indices(result.counts) for index in group]
     chosen = [examples.episodes[index] for index in indices]
     titles = [f"{_class_name(result, index)}\nIoU {result.counts[index].iou:.1f}" for index in indices]
@@ -43,8 +61,7 @@ def extremes_grid(result: Result, examples: Examples) -> Figure:
 
 
 def _class_name(result: Result, index: int) -> str:
-    name = result.protocol.classes[result.counts[index].class_id]
-    return f"{name[:21]}…" if len(name) > 21 else name
+    return textwrap.fill(result.protocol.classes[result.counts[index].class_id], 15)
 
 
 def _inputs(examples: Sequence[Example]) -> dict[str, list[np.ndarray]]:
@@ -65,13 +82,13 @@ def _heat_map(example: Example, number: int) -> np.ndarray:
 
 
 def _grid(rows: Mapping[str, Sequence[np.ndarray]], titles: Sequence[str]) -> Figure:
-    """Returns the pictures as one mosaic, which draws many times faster than a subplot for example."""
+    """Returns the pictures as one mosaic, which draws many times faster than a subplot for each."""
     framed = partial(np.pad, pad_width=((2, 2), (2, 2), (0, 0)), constant_values=255)
     mosaic = np.vstack([np.hstack([framed(picture) for picture in row]) for row in rows.values()])
-    figure = Figure((1.5 * len(titles) + 1.2, 1.5 * len(rows) + 0.5), layout="constrained")
-    axes = figure.add_subplot(frameon=False)
+    figure = Figure((SIDE * len(titles), SIDE * len(rows)))
+    axes = figure.add_axes((0, 0, 1, 1), frameon=False)  # the labels lie outside, and saving makes room for them
     axes.imshow(mosaic, extent=(0, len(titles), len(rows), 0), interpolation="none")
     axes.set_xticks(np.arange(len(titles)) + 0.5, titles)
-    axes.set_yticks(np.arange(len(rows)) + 0.5, [textwrap.fill(name, 16) for name in rows])
+    axes.set_yticks(np.arange(len(rows)) + 0.5, [textwrap.fill(name, max(16, len(name) // 5)) for name in rows])
     axes.tick_params(length=0, labeltop=True, labelbottom=False)
     return figure

@@ -14,12 +14,14 @@ def escape(text: str) -> str:
 
 def as_markdown(table: Table) -> str:
     """Returns the caption, the table and its footnotes."""
+    table = table.printed
     titles = [column.full_title for column in table.columns]
     rows = [[*map(escape, [*table.headers, *titles])], ["---"] * len(table.headers) + ["---:"] * len(titles)]
     heading = ""
     for line in table.lines:
-        if line.heading != heading:
-            rows.append([f"*{escape(heading := line.heading)}*", *[""] * (len(rows[0]) - 1)])
+        if line.block != heading:
+            rows.append([f"*{escape(line.block)}*" if line.block else "", *[""] * (len(rows[0]) - 1)])
+        heading = line.block
         labels = [SIGNS.get(label) or escape(label) for label in line.labels]
         labels[table.footnote_column] += f"<sup>{table.marks(line)}</sup>" if line.notes else ""
         rows.append([*labels, *map(_cell, table.cells(line))])
@@ -29,4 +31,5 @@ def as_markdown(table: Table) -> str:
 
 
 def _cell(cell: Cell) -> str:
-    return [cell.text or "–", f"**{cell.text}**", f"<ins>{cell.text}</ins>"][cell.rank] + cell.interval
+    fonts = [cell.text or "–", f"**{cell.text}**", f"<ins>{cell.text}</ins>", f"*{cell.text}*"]
+    return fonts[cell.rank] + cell.interval

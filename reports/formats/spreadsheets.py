@@ -23,12 +23,14 @@ def as_csv(table: Table) -> str:
     titles = []
     for column, width in zip(table.columns, widths, strict=True):
         titles += [column.full_title + ending for ending in ("", " low", " high")[:width]]
-    rows = []
+    rows, has_groups = [], any(line.group for line in table.lines)
     for line, row in zip(table.lines, cells, strict=True):
         padded = [(cell.text, *cell.bounds, "", "")[:width] for cell, width in zip(row, widths, strict=True)]
-        remarks = [" ".join(line.notes), line.heading or table.caption]
-        rows.append([*map(_as_text, line.labels), *chain(*padded), *map(_as_text, remarks)])
-    return _csv(new_frame(rows, [*map(_as_text, [*table.headers, *titles]), "Notes", "Measured"]))
+        remarks = [" ".join(line.notes), line.heading or line.quoted or table.caption]
+        labels = [line.group, *line.labels] if has_groups else line.labels
+        rows.append([*map(_as_text, labels), *chain(*padded), *map(_as_text, remarks)])
+    headers = ["Group", *table.headers] if has_groups else table.headers
+    return _csv(new_frame(rows, [*map(_as_text, [*headers, *titles]), "Notes", "Measured"]))
 
 
 def components_csv(profiles: Sequence[Profile]) -> str:

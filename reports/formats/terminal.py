@@ -22,6 +22,7 @@ def intervals_text(results: Sequence[Result]) -> str:
 
 def as_text(table: Table) -> str:
     """Returns the caption, the aligned table and its footnotes."""
+    table = table.printed
     groups = [cell for group, span in table.groups for cell in (group, *[""] * (span - 1))]
     header = [[""] * len(table.headers) + groups] if groups else []
     header.append([*table.headers, *(column.title for column in table.columns)])
@@ -29,9 +30,9 @@ def as_text(table: Table) -> str:
     for row, line in zip(rows, table.lines, strict=True):
         row[table.footnote_column] += f" [{table.marks(line)}]" if line.notes else ""
     text = aligned(header, rows, len(table.headers))
-    for index in reversed(range(1, len(rows))):
-        if table.lines[index].heading != table.lines[index - 1].heading:
-            text.insert(len(header) + 1 + index, table.lines[index].heading)
+    for index in reversed(range(len(rows))):
+        if table.lines[index].block != (table.lines[index - 1].block if index else ""):
+            text.insert(len(header) + 1 + index, table.lines[index].block)
     return "\n".join([table.caption, "", *text, *(f"[{mark}] {note}" for note, mark in table.footnotes.items())])
 
 

@@ -1,11 +1,15 @@
-"""A benchmark's main table: a row for each model, and columns for each K and fold."""
+"""A benchmark's tables: the main one, the ablation that holds its variants, and each class's IoU."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+from registry import UserError
 from registry.results import ProtocolFacts, Result
 from registry.storage import slug
+from registry.studies import StudyRun
 from reports.frame import KEY, format_settings, grouped_by, new_frame, sorted_by, table_key, to_frame
 from reports.history import NO_HISTORY, History
 from reports.output import unique_names
@@ -13,11 +17,14 @@ from reports.tabular.measures import Measure
 from reports.tabular.published import published_tables, quoted_lines
 from reports.tabular.rows import Row, rows_of
 from reports.tabular.table import Column, Line, Table
+from reports.tabular.variants import ablation_rows, main_rows, shortened
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 INTERVALS = "Brackets hold 95 % bootstrap intervals over query images, which hold for these checkpoints only."
+MAX_CLASSES = 30
+"""The most classes that fit a table. `classes.csv` has them all."""
 
 
 class Style(NamedTuple):
@@ -53,9 +60,50 @@ def rows_by_table(results: Sequence[Result], history: History = NO_HISTORY) -> d
     return {names[key]: rows_of(group, history) for key, group in groups.items()}
 
 
-def tables_of(results: Sequence[Result], style: Style = PLAIN, history: History = NO_HISTORY) -> list[Table]:
-    """Returns a table for each benchmark, data and set of rules."""
-    return [_table(name, rows, style) for name, rows in rows_by_table(results, history).items()]
+def tables_of(
+    results: Sequence[Result], style: Style = PLAIN, history: History = NO_HISTORY, studies: Sequence[StudyRun] = ()
+) -> list[Table]:
+    """Returns a main table for each benchmark, data and set of rules, and after it an ablation if it has variants."""
+    return list(comparison_tables(rows_by_table(results, history), style, studies))
+
+
+def comparison_tables(
+    groups: Mapping[str, Sequence[Row]], style: Style, studies: Sequence[StudyRun]
+) -> Iterator[Table]:
+    """Yields the tables of `tables_of`, from the output of `rows_by_table`."""
+    for name, rows in groups.items():
+        main = main_rows(rows, studies)
+        yield _table(name, main, style)
+        if variants := ablation_rows(rows, main):
+            table = _table(f"{name}-ablation", variants, style._replace(published=False))
+            if table.name in groups:
+                raise UserError(f"A benchmark is called {table.name}, as is {name}'s table of variants. Rename it.")
+            yield replace(table, caption=f"Ablation: {table.caption}")
+
+
+def class_tables(groups: Mapping[str, Sequence[Row]], studies: Sequence[StudyRun]) -> Iterator[Table]:
+    """Yields each class's IoU for the rows of each main table, with a table for each K."""
+    for name, all_rows in groups.items():
+        main = main_rows(all_rows, studies)
+        for shots in sorted({result.protocol.shots for row in main for result in row.results}):
+            rows = [replace(row, results=tuple(results)) for row in main if (results := row.with_shots(shots))]
+            if len(columns := class_columns([result for row in rows for result in row.results])) <= MAX_CLASSES + 1:
+                subject = f"{shots}-shot IoU (%) of each class"
+                yield replace(_filled(f"{name}-{shots}shot-classes", subject, rows, columns), rotated=True)
+
+
+def class_columns(results: Sequence[Result]) -> dict[Measure, Column]:
+    """Returns a column for each class of each fold that was scored, and the mean, for one benchmark and K."""
+    facts, classes = results[0].protocol, defaultdict[int, dict[int, str]](dict)
+    for result in results:
+        classes[result.protocol.fold] |= result.protocol.classes
+    measure = partial(Measure, facts.benchmark, facts.shots, "miou")
+    columns = {
+        measure(fold, class_id): Column(f"Fold-{fold}" if facts.folds > 1 else "", title)
+        for fold in sorted(classes)
+        for class_id, title in sorted(classes[fold].items())
+    }
+    return columns | {measure(None): Column("", "Mean")}
 
 
 def labelled_frame(results: Sequence[Result], history: History = NO_HISTORY) -> "DataFrame":
@@ -93,18 +141,31 @@ def _table(name: str, rows: Sequence[Row], style: Style) -> Table:
         if style.intervals and several_trainings:
             columns[measure("spread")] = column("Seed SD", 0)
         columns[measure("fb_iou")] = column("FB-IoU")
-    caption = [f"mIoU and FB-IoU (%) on {describe_data(facts)}."]
-    if same_episodes := len({row.episodes_note() for row in rows}) == 1:
-        caption.append(rows[0].episodes_note())
+    table = _filled(name, "mIoU and FB-IoU (%)", rows, columns, intervals=style.intervals)
+    lines = list(table.lines)
+    if style.published and not facts.definition:
+        mains = [paper for paper in published_tables().values() if facts.benchmark in paper.main_for]
+        lines += [line for paper in mains for line in quoted_lines(paper, lines, list(columns), results)]
+    return replace(table, caption=" ".join([table.caption, *style.caption(lines)]), lines=lines)
+
+
+def _filled(
+    name: str, subject: str, rows: Sequence[Row], columns: Mapping[Measure, Column], *, intervals: bool = False
+) -> Table:
+    """Returns the table of the rows' values for those columns, whose caption starts with `subject`."""
+    facts, episodes = rows[0].protocol, [row.episodes_note() for row in rows]
+    caption = [f"{subject} on {describe_data(facts)}."]
+    if same_episodes := len(set(episodes)) == 1:
+        caption.append(episodes[0])
     if facts.changes:
         caption.append(f"Changed rules: {', '.join(format_settings(facts.changes))}.")
     lines = []
-    for row in rows:
-        values = [row.estimate(measure, intervals=style.intervals) for measure in columns]
-        notes = row.notes() if same_episodes else [*row.notes(), row.episodes_note()]
-        lines.append(Line((row.backbone, row.label), values, notes))
-    if style.published and not facts.definition:
-        mains = [table for table in published_tables().values() if facts.benchmark in table.main_for]
-        lines += [line for table in mains for line in quoted_lines(table, lines, list(columns), results)]
-    text = " ".join(caption + style.caption(lines))
-    return Table(name, text, table_key(facts), ("Backbone", "Method"), list(columns.values()), lines, grouped=True)
+    for row, short, note in zip(rows, shortened(rows), episodes, strict=True):
+        values = [row.estimate(measure, intervals=intervals) for measure in columns]
+        whole, printed = (
+            Line((each.backbone, each.label), values, each.notes() if same_episodes else [*each.notes(), note])
+            for each in (row, short)
+        )
+        lines.append(whole._replace(short=printed))
+    headers = ("Backbone", "Method")
+    return Table(name, " ".join(caption), table_key(facts), headers, list(columns.values()), lines, grouped=True)

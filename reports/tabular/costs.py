@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from registry.profiles import Profile
+from registry.results import Result
 from registry.storage import digest
 from reports.output import unique_names
 from reports.tabular.estimates import Estimate
@@ -30,6 +31,16 @@ def latest_profiles(profiles: Iterable[Profile]) -> list[Profile]:
     for profile in sorted(profiles, key=lambda profile: profile.created):
         latest[profile.device, profile.precision, profile.method, _labels(profile)] = profile
     return list(latest.values())
+
+
+def is_profile_of(profile: Profile, result: Result) -> bool:
+    """Returns whether the profile measured what the result scored. Its weights are random, which costs the same."""
+    model, facts = result.model, result.protocol
+    return (
+        (profile.method, profile.code, profile.shots) == (model.method, model.code, facts.shots)
+        and (profile.precision, "dense") == (result.provenance.precision, facts.supports)
+        and profile.settings | {"weights": ""} == model.settings | {"weights": ""}
+    )
 
 
 def cost_tables(profiles: Iterable[Profile]) -> list[Table]:

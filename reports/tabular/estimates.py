@@ -18,11 +18,13 @@ class Estimate:
         value: As measured.
         resamples: Its value in each resample, if it has an interval.
         stored: The interval in its result file, if it comes from one result alone, so that the two always agree.
+        typed: Its digits, if the user quoted it, so that none are added.
     """
 
     value: float
     resamples: np.ndarray | None = None
     stored: tuple[float, float] | None = None
+    typed: str = ""
 
     @classmethod
     def of_miou(cls, result: Result) -> "Estimate":

@@ -15,12 +15,14 @@ class Measure(NamedTuple):
         metric: `miou`, `fb_iou`, `similarity`, `spread` (over training seeds), `gain` (over the reference row),
             or a cost.
         fold: Which fold; None for the mean over all of them.
+        class_id: The class whose IoU it is, in place of the metric.
     """
 
     benchmark: str
     shots: int
     metric: str = "miou"
     fold: int | None = None
+    class_id: int | None = None
 
 
 Source = Callable[[Measure], Estimate | None]

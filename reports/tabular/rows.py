@@ -1,8 +1,9 @@
 """Which results share a row of a table, and what sets a row apart from the others."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from statistics import stdev
 from typing import Any
 
@@ -59,6 +60,21 @@ class Row:
         return self.results[0].protocol
 
     @property
+    def name(self) -> str:
+        """The newest `--name` that any of its results was given, or nothing."""
+        return next((result.model.name for result in self.results if result.model.name), "")
+
+    @property
+    def title(self) -> str:
+        """Its `--name`, or else its method's title."""
+        return self.name or self.model.title
+
+    @cached_property
+    def changes(self) -> list[str]:
+        """Its changed settings, as its label shows them."""
+        return shown_changes(self.model.changes)
+
+    @property
     def backbone(self) -> str:
         """The encoder's name."""
         return backbone_name(self.model.settings)
@@ -80,16 +96,19 @@ class Row:
         trainings = defaultdict(list)
         for result in self.with_shots(measure.shots):
             if result.protocol.fold == measure.fold:
-                trainings[result.model.train_seed].append(self._score(result, measure.metric, intervals))
+                trainings[result.model.train_seed].append(self._score(result, measure, intervals))
         return mean_of([mean_of(draws) for draws in trainings.values()])
 
-    def _score(self, result: Result, metric: str, intervals: bool) -> Estimate | None:
-        if metric != "miou" or not intervals:
-            value = result.similarity if metric == "similarity" else getattr(result.scores, metric)
-            return None if value is None else Estimate(value)
-        if id(result) not in self._estimates:
-            self._estimates[id(result)] = Estimate.of_miou(result)
-        return self._estimates[id(result)]
+    def _score(self, result: Result, measure: Measure, intervals: bool) -> Estimate | None:
+        if measure.class_id is not None:
+            value = result.scores.class_iou.get(measure.class_id)
+        elif measure.metric == "miou" and intervals:
+            if id(result) not in self._estimates:
+                self._estimates[id(result)] = Estimate.of_miou(result)
+            return self._estimates[id(result)]
+        else:
+            value = result.similarity if measure.metric == "similarity" else getattr(result.scores, measure.metric)
+        return None if value is None else Estimate(value)
 
     def episodes_note(self) -> str:
         """Returns a sentence that says how many episodes and which seeds a cell averages."""
@@ -127,7 +146,7 @@ def rows_of(results: Iterable[Result], history: History = NO_HISTORY) -> list[Ro
     """Returns one table's results as a labelled row for each model, sorted by backbone and then by label."""
     newest_first = sorted(results, key=lambda result: (history.last_used(result), result.identity), reverse=True)
     latest_code = {result.model.method: result.model.code for result in reversed(newest_first) if result.model.code}
-    same_name = defaultdict(list)
+    rows = []
     for settings, group in grouped_by(newest_first, "variant").items():
         model = group[0].model
         for number, model_set in enumerate(model_sets(group, history)):
@@ -138,15 +157,21 @@ def rows_of(results: Iterable[Result], history: History = NO_HISTORY) -> list[Ro
                 warnings.append("A later run scored other checkpoints or masks in its place.")
             members = sorted(model_set.results.values(), key=lambda result: result.provenance.created, reverse=True)
             variant = digest([settings, number]) if number else settings
-            row = Row(tuple(members), variant=variant, source=model_set.source, warnings=tuple(warnings))
-            weak = [] if row.protocol.supports == "dense" else [row.protocol.supports]
-            same_name[row.backbone, row.model.title, *weak, *shown_changes(model.changes)].append(row)
-    labelled = [
+            rows.append(Row(tuple(members), variant=variant, source=model_set.source, warnings=tuple(warnings)))
+    return sorted(labelled([(row, row.changes) for row in rows]), key=lambda row: (row.backbone, row.label))
+
+
+def labelled(rows: Iterable[tuple[Row, Collection[str]]]) -> list[Row]:
+    """Returns each row with a label: its title, any weak supports, those settings, and what else tells it apart."""
+    same_name = defaultdict(list)
+    for row, settings in rows:
+        weak = [] if row.protocol.supports == "dense" else [row.protocol.supports]
+        same_name[row.backbone, row.title, *weak, *settings].append(row)
+    return [
         replace(row, label=label)
-        for (_, title, *details), rows in same_name.items()
-        for row, label in _labelled(rows, title, details)
+        for (_, title, *details), alike in same_name.items()
+        for row, label in _labelled(alike, title, details)
     ]
-    return sorted(labelled, key=lambda row: (row.backbone, row.label))
 
 
 def shown_changes(changes: Mapping[str, Any]) -> list[str]:
@@ -193,6 +218,8 @@ def _notes(result: Result) -> Iterable[str]:
         by_class = model.unlabelled_source == "class"
         source = "known to hold the episode's class" if by_class else "from anywhere in the split"
         yield f"Also uses up to {model.unlabelled} unlabelled {images} {source}."
+    if model.class_names:
+        yield "Also uses the name of the episode's class."
     if model.origin == "untrained":
         yield "Not trained."
     elif model.recipe == "quick":

@@ -85,7 +85,7 @@ def _entries(runs: Sequence[StudyRun], folder: Folder) -> Iterator[Entry]:
 def _table(name: str, key: str, layout: Layout, entries: Sequence[Entry], style: Style) -> Table:
     """Returns the table, with a group of columns for each benchmark and K. Notes on every row go in the caption."""
     results = [result for entry in entries for row in entry.rows.values() for result in row.results]
-    columns = dict(_columns(layout, entries, results))
+    columns = dict(layout_columns(layout, entries, results))
     sources = [partial(entry.estimate, intervals=style.intervals) for entry in entries]
     groups = [entry.cells[: layout.grouped] for entry in entries]
     values = fill_rows(sources, list(columns), references=list(map(groups.index, groups)))
@@ -98,11 +98,17 @@ def _table(name: str, key: str, layout: Layout, entries: Sequence[Entry], style:
     if style.published and (quoted := published_tables().get(layout.quoted_table)):
         lines += quoted_lines(quoted, lines, list(columns), results)
     caption = [f"{layout.title.rstrip('.') or name}.", *_common_facts(results), *shared, *style.caption(lines)]
-    if "fps" in layout.columns:
-        devices = {f"{cost.device}, in {cost.precision}" for entry in entries for cost in entry.profiles.values()}
-        caption.append(f"FPS: one uncached episode at a time on {' and '.join(sorted(devices))}.")
+    caption += speed_note(layout, entries)
     ranked = all(result.protocol.changes == results[0].protocol.changes for result in results)
     return Table(name, " ".join(caption), key, layout.headers, list(columns.values()), lines, layout.grouped, ranked)
+
+
+def speed_note(layout: Layout, entries: Sequence[Entry]) -> list[str]:
+    """Returns the caption's sentence on how FPS was measured, if the table shows it."""
+    if "fps" not in layout.columns:
+        return []
+    devices = {f"{cost.device}, in {cost.precision}" for entry in entries for cost in entry.profiles.values()}
+    return [f"FPS: one uncached episode at a time on {' and '.join(sorted(devices))}."]
 
 
 def _common_facts(results: Sequence[Result]) -> list[str]:
@@ -116,7 +122,10 @@ def _common_facts(results: Sequence[Result]) -> list[str]:
     return [f"Measured on {'; '.join(data)}.", *(sentences.pop() for sentences in facts if len(sentences) == 1)]
 
 
-def _columns(layout: Layout, entries: Sequence[Entry], results: Sequence[Result]) -> Iterator[tuple[Measure, Column]]:
+def layout_columns(
+    layout: Layout, entries: Sequence[Entry], results: Sequence[Result]
+) -> Iterator[tuple[Measure, Column]]:
+    """Yields the layout's columns for the benchmarks and each K of the entries' results."""
     benchmarks = grouped_by(results, "benchmark")
     all_shots = sorted({result.protocol.shots for result in results})
     if len(all_shots) > 1 and all(len({shots for _, shots in entry.rows}) < 2 for entry in entries):

@@ -1,13 +1,17 @@
 """The `Table` that every builder returns and every format renders."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from string import ascii_lowercase
 from typing import NamedTuple
 
+from reports.markup import joined
 from reports.tabular.estimates import Estimate
+
+QUOTED = 3
+"""The rank of a number that is quoted among measured ones."""
 
 
 class Column(NamedTuple):
@@ -32,7 +36,7 @@ class Column(NamedTuple):
 
 
 class Line(NamedTuple):
-    """A row as it is printed.
+    """A row of a table.
 
     Attributes:
         labels: The text that describes it.
@@ -40,6 +44,9 @@ class Line(NamedTuple):
         notes: Its footnotes.
         heading: What kind of row it is, if it is not our measurement. Such a row is never ranked.
         signed: Whether its values are differences, which show their sign.
+        group: The title over it and its neighbours, where the user has grouped the rows.
+        quoted: Where its values come from, if it is quoted among measured rows. Such a row is never ranked either.
+        short: The same row as it is printed, where that has a shorter label than the CSV's.
     """
 
     labels: tuple[str, ...]
@@ -47,10 +54,23 @@ class Line(NamedTuple):
     notes: Sequence[str] = ()
     heading: str = ""
     signed: bool = False
+    group: str = ""
+    quoted: str = ""
+    short: "Line | None" = None
+
+    @property
+    def measured(self) -> bool:
+        """Whether it is our measurement."""
+        return not (self.heading or self.quoted)
+
+    @property
+    def block(self) -> str:
+        """The title of the block of rows that it is in, if any."""
+        return self.heading or self.group
 
 
 class Cell(NamedTuple):
-    """A formatted number, with its interval's bounds if it has any. Its rank is 1 if it is best, and 2 if second."""
+    """A formatted number, with any bounds of its interval. Its rank is 1 if it is best, 2 if second, or `QUOTED`."""
 
     text: str = ""
     bounds: tuple[str, ...] = ()
@@ -75,6 +95,10 @@ class Table:
         lines: The rows.
         grouped: Whether neighbours with the same first label form a group.
         ranked: Whether its rows were measured alike, so that a best one can be marked.
+        label: Its LaTeX label, if not `tab:<name>`.
+        rotated: Whether LaTeX turns the columns' titles on end.
+        lead: The user's words, which the printed caption starts with.
+        details: Whether it is printed with the notes, and with `caption` after any `lead`. Quotes are always marked.
     """
 
     name: str
@@ -85,6 +109,29 @@ class Table:
     lines: Sequence[Line]
     grouped: bool = False
     ranked: bool = True
+    label: str = ""
+    rotated: bool = False
+    lead: str = ""
+    details: bool = True
+
+    @cached_property
+    def printed(self) -> "Table":
+        """The table for readers: its labels are short, and the caption has the backbone and notes that rows share."""
+        lines = [line.short or line for line in self.lines]
+        if not self.details:
+            lines = [line._replace(notes=[]) if line.measured else line for line in lines]
+        ours, headers, grouped = [line for line in lines if line.measured], self.headers, self.grouped
+        notes = dict.fromkeys(note for line in ours for note in line.notes)
+        shared = [note for note in notes if all(note in line.notes for line in ours)]
+        lines = [line._replace(notes=[note for note in line.notes if note not in shared]) for line in lines]
+        caption = [self.caption, "For all measured rows:" if shared and len(ours) < len(lines) else "", *shared]
+        if headers[0] == "Backbone" and len(headers) > 1 and len({line.labels[0] for line in lines}) == 1:
+            name = lines[0].labels[0]
+            if name not in self.caption:
+                caption.insert(1, joined(["Backbone: ", name, "."], ""))
+            lines, headers, grouped = [line._replace(labels=line.labels[1:]) for line in lines], headers[1:], False
+        text = joined([self.lead, *caption]) if self.details or not self.lead else self.lead
+        return replace(self, caption=text, lead="", headers=headers, lines=lines, grouped=grouped)
 
     @cached_property
     def footnotes(self) -> dict[str, str]:
@@ -115,8 +162,8 @@ class Table:
                 cells.append(Cell())
                 continue
             style = "+" + column.style.lstrip("+") if line.signed else column.style
-            text = format(estimate.value, style)
-            rank = best.index(text) + 1 if text in best and not line.heading else 0
+            text = estimate.typed or format(estimate.value, style)
+            rank = best.index(text) + 1 if text in best and line.measured else QUOTED if line.quoted else 0
             cells.append(Cell(text, tuple(format(bound, style) for bound in estimate.interval or ()), rank))
         return cells
 
@@ -125,7 +172,7 @@ class Table:
         """Each column's best and second-best values as they are printed; none if the column is not ranked."""
         best = []
         for index, column in enumerate(self.columns):
-            ours = [line.values[index] for line in self.lines if not line.heading]
+            ours = [line.values[index] for line in self.lines if line.measured]
             texts = {format(estimate.value, column.style) for estimate in ours if estimate}
             ranked = self.ranked and column.better and len(texts) > 1
             best.append(sorted(texts, key=float, reverse=column.better > 0)[:2] if ranked else [])

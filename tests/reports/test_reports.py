@@ -17,9 +17,10 @@ from registry.profiles import Profile
 from registry.studies import Layout, StudyRow, StudyRun
 from reports.compare import compare
 from reports.figures import charts
+from reports.formats.files import FORMATS
 from reports.formats.spreadsheets import as_csv
 from reports.report import write_report
-from reports.tables import FORMATS, write_tables
+from reports.tables import write_tables
 from reports.tabular import comparison, published, studies
 from reports.tabular.comparison import Style, tables_of
 from reports.tabular.estimates import Estimate

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from protocols.data.yaml_files import read_record
 from registry.records import Record
+from registry.yaml_files import read_record
 
 
 class Files(Record):

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import yaml
 
-from registry import UserError
+from registry.errors import UserError
 from registry.records import Record
 
 MAX_BYTES = 2**20

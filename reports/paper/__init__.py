@@ -1,0 +1,1 @@
+"""Writes `paper/`: the tables that a user describes, figures, their references, and a document that holds them."""
