@@ -75,10 +75,7 @@ def check_writable(folder: Path, files: Iterable[str], tables: Iterable[str], *,
         paths.append("components.csv")
     with locked_output(folder) if (folder / MANIFEST).exists() else nullcontext(Output(folder)) as output:
         names = {*tables, *output.manifest.tables}
-        rewritten = re.compile(f"({'|'.join(map(re.escape, names))}){REWRITTEN}")
-        paths += [
-            path for path in output.listed("tables") if rewritten.fullmatch(Path(path).stem) or path == REFERENCES
-        ]
+        paths += [*output.rewritten(names), REFERENCES]
         if figures:
             paths += [path for path in output.listed("figures") if _table_of(path, names)]
         output.check(paths)
@@ -103,6 +100,19 @@ class Output:
         """Returns the files in `tables` or `figures` that have one of our extensions."""
         patterns = [pattern for pattern in SIGNATURES if pattern.startswith(f"{subfolder}/")]
         return sorted(f"{subfolder}/{file.name}" for pattern in patterns for file in self.folder.glob(pattern))
+
+    def rewritten(self, names: Iterable[str]) -> list[str]:
+        """Returns the files of the tables with those names, and of their ablations and per-class tables."""
+        stems = re.compile(f"({'|'.join(map(re.escape, names))}){REWRITTEN}")
+        return [path for path in self.listed("tables") if stems.fullmatch(Path(path).stem)]
+
+    def remove(self, paths: Iterable[str]) -> None:
+        """Removes those of the files that are as fssbench wrote them."""
+        ours = list(filter(self.is_ours, paths))
+        for path in ours:
+            (self.folder / path).unlink()
+        kept = {path: known for path, known in self.manifest.files.items() if path not in ours}
+        self._save(Manifest(files=kept, tables=self.manifest.tables))
 
     def is_ours(self, path: str) -> bool:
         """Returns whether a file is there, and is as fssbench wrote it."""

@@ -69,6 +69,7 @@ def write_tables(folder: str | Path, *, intervals: bool = False, published: bool
         for table in tables:  # an ablation has the key of the main table before it, whose name it follows
             names.setdefault(table.key, table.name)
         output.write(files, names)
+        output.remove(path for path in output.rewritten(groups) if path not in files)  # as when no variant is left
     return Report(tables, records, by_class)
 
 

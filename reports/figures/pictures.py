@@ -61,7 +61,8 @@ def extremes_grid(result: Result, examples: Examples) -> Figure:
 
 
 def _class_name(result: Result, index: int) -> str:
-    return textwrap.fill(result.protocol.classes[result.counts[index].class_id], 15)
+    name = result.protocol.classes[result.counts[index].class_id]
+    return textwrap.fill(name.replace("_", "_ "), 16).replace("_ ", "_")  # a line may end at an underscore
 
 
 def _inputs(examples: Sequence[Example]) -> dict[str, list[np.ndarray]]:

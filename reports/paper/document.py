@@ -53,7 +53,7 @@ def write_paper(folder: Folder, tables: Sequence[Table], file: Path | None, *, i
         files |= _figure_files(name, drawing, described)
     own = _own_bibliography(file, spec)
     floats = [*(table.name for table in shown), *figures]
-    body = [_data_sentence(folder), *(rf"\input{{{name}}}" for name in floats)]
+    body = [*(rf"\input{{{name}}}" for name in floats), r"\clearpage", _data_sentence(folder)]
     sources = "".join([*body, *(str(files[f"{name}.tex"]) for name in floats)])
     keys = {key.strip() for keys in re.findall(r"\\cite\w*\{([^}]*)\}", sources) for key in keys.split(",")}
     files["references.bib"] = bibliography({*keys, *used_keys(folder)} - keys_in(own)) + own

@@ -162,7 +162,7 @@ def test_coco_json_trains_bam_and_an_edit_starts_a_new_table(bench, data):
         (result,) = bench.run("bam", protocol=file)
         assert (result.protocol.classes, result.model.train_images) == ({1: "no"}, 9)
         assert result.protocol.images == 9
-    assert len(list(bench.out.glob("tables/mine*.csv"))) == 2
+    assert len(list(bench.out.glob("tables/mine*-classes.csv"))) == 2
     assert "a user's protocol" in read_csv(bench.out / "tables/mine.csv")[0]["Measured"]
 
 

@@ -26,7 +26,7 @@ def test_our_masks_scored_as_an_outside_models_give_the_same_counts(rules, bench
     theirs = score("isaid-1shot", tmp_path / "masks/agmtr", "../50%_a&b #1", **shared)
     assert [each.counts for each in theirs] == [each.counts for each in ours]
     assert score("isaid-1shot", tmp_path / "masks/agmtr", "../50%_a&b #1", **shared) == theirs
-    own, outside = read_csv(next(bench.out.glob("tables/*.csv")))
+    own, outside = read_csv(min(bench.out.glob("tables/*.csv"), key=lambda file: len(file.name)))
     assert (outside["Method"], outside["1-shot Fold-0"]) == ("../50%_a&b #1", own["1-shot Fold-0"])
     assert "Masks from other code" in outside["Notes"]
     assert len(bench.results()) == 4

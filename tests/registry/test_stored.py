@@ -9,7 +9,7 @@ from protocols.checkpoints import CheckpointMeta
 from protocols.jobs.scoring import Progress
 from protocols.training.trainer import ResumeState
 from registry.episodes import EpisodeList
-from registry.examples import Examples
+from registry.examples import Examples, Selection
 from registry.metrics import score
 from registry.profiles import Profile
 from registry.results import Result
@@ -20,7 +20,14 @@ STORED = ROOT / "tests" / "stored"
 
 
 @pytest.mark.parametrize(
-    ("kind", "name"), [(Result, "result"), (EpisodeList, "episodes"), (Progress, "progress"), (ResumeState, "position")]
+    ("kind", "name"),
+    [
+        (Result, "result"),
+        (EpisodeList, "episodes"),
+        (Progress, "progress"),
+        (ResumeState, "position"),
+        (Examples, "examples"),
+    ],
 )
 def test_format_1_opens_whole(kind, name):
     file = STORED / f"{name}-1.json"
@@ -35,7 +42,8 @@ def test_format_1_opens_whole(kind, name):
         (Progress, "progress-2"),
         (Profile, "profile-1"),
         (StudyRun, "study-1"),
-        (Examples, "examples-1"),
+        (Examples, "examples-2"),
+        (Selection, "selection-1"),
     ],
 )
 def test_the_present_formats_open_whole(kind, name):

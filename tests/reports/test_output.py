@@ -45,7 +45,9 @@ def test_comparisons_and_figures_follow_their_table(manifest, tmp_path):
     assert (new.name, read_csv(tmp_path / "tables/isaid.csv")[0]["1-shot Fold-0"]) == ("isaid", "61.00")
     mine.unlink()
     renamed = {path.replace("isaid", old.name) for path in before}
-    assert contents(tmp_path).keys() == renamed | {f"tables/isaid.{kind}" for kind in ("csv", "tex", "md")}
+    assert contents(tmp_path).keys() == renamed | {
+        f"tables/{name}.{kind}" for name in ("isaid", "isaid-1shot-classes") for kind in ("csv", "tex", "md")
+    }
     name = paired.name.replace("isaid", old.name)
     assert rf"\label{{tab:{name}}}" in (tmp_path / f"tables/{name}.tex").read_text()
     assert not (tmp_path / "report.html").exists()
@@ -62,7 +64,8 @@ def test_a_folder_whose_first_table_kept_the_name_is_put_right_by_compare(tmp_pa
     old, new = write_tables(tmp_path).tables
     expected = contents(tmp_path, "tables/*.csv")
     for source, target in (("isaid", f"isaid-{new.key[:8]}"), (old.name, "isaid")):
-        (tmp_path / f"tables/{source}.csv").rename(tmp_path / f"tables/{target}.csv")
+        for ending in (".csv", "-1shot-classes.csv"):
+            (tmp_path / f"tables/{source}{ending}").rename(tmp_path / f"tables/{target}{ending}")
     (tmp_path / MANIFEST).unlink()
     compare(tmp_path, "agmtr", "odd")
     assert {path: text for path, text in contents(tmp_path, "tables/*.csv").items() if "-vs-" not in path} == expected
@@ -89,7 +92,7 @@ def test_going_back_to_earlier_data_takes_the_names_back(bench, tmp_path):
         states.append(contents(bench.out, *plain))
     assert states[0] == states[2]
     assert all(states[0][path] != states[1][path] for path in states[0])
-    assert (len(states[0]), len(contents(bench.out))) == (8, 16)
+    assert (len(states[0]), len(contents(bench.out))) == (8, 23)
 
 
 @pytest.mark.parametrize(
@@ -99,6 +102,8 @@ def test_going_back_to_earlier_data_takes_the_names_back(bench, tmp_path):
         "classes.csv",
         "tables/isaid.md",
         "tables/isaid.tex",
+        "tables/isaid-1shot-classes.csv",
+        "tables/references.bib",
         "report.html",
         "figures/isaid-1shot-classes.png",
     ],

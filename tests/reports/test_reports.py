@@ -269,7 +269,7 @@ def test_charts_show_the_measured_values(folder):
     rows, (_, profile) = rows_of(report.folder.results), report.folder.profiles
     bars = [bar.get_height() for bar in charts.class_chart(rows[1:], 1).axes[0].patches]
     assert bars == pytest.approx(np.mean([list(each.scores.class_iou.values()) for each in rows[1].results], axis=0))
-    (point,) = charts.cost_chart(rows, 1, report.folder.profiles).axes[0].collections
+    (point,) = charts.cost_chart(charts.profiled_rows(rows, 1, report.folder.profiles), 1).axes[0].collections
     assert point.get_offsets().tolist() == [
         pytest.approx([profile.total.macs / 1e9, rows[0].estimate(Measure("", 1)).value])
     ]
@@ -283,6 +283,8 @@ def test_a_finished_run_adds_its_pictures_on_request(bench):
     (scored,) = bench.run("agmtr")
     assert cli.main(["run", *bench.argv("agmtr", "--method", "proto", "--report")]) == 0
     examples = Examples.load(bench.out / f"examples/{scored.identity}.json").episodes
+    names = Examples.load(bench.out / f"examples/{scored.identity}.json").map_names
+    assert names == ("Agent 1", "Agent 2", "Agent 3", "Agent 4", "Agent 5", "Background")
     ious = [row.iou for row in scored.counts]
     assert {ious[place] for place in examples} >= {min(ious), max(ious)}
     for place, example in examples.items():

@@ -19,7 +19,7 @@ from tests.results import REVIEWED, result, showcase
     ("suffix", "render"), [("csv", as_csv), ("tex", as_latex), ("txt", as_text), ("md", as_markdown)]
 )
 def test_tables_match_the_reviewed_files(suffix, render):
-    (table,) = tables_of(showcase())
+    table, _ = tables_of(showcase())
     assert render(table).splitlines() == (REVIEWED / f"isaid.{suffix}").read_text("utf-8").splitlines()
 
 
