@@ -107,8 +107,10 @@ def _changes(result: Result) -> str:
 
 def _settings_digest(result: Result) -> str:
     """Returns a digest that results share if they differ only in their shots, folds, seeds and weights."""
-    ignored = {"title", "name", "train_seed", "weights_hash", "stages", "trained_for", "trained_on", "checkpoint"}
-    model = result.model.model_dump(exclude=ignored if result.model.class_names else {*ignored, "class_names"})
+    labels = {"title", "name", "class_names"}
+    model = result.model.model_dump(
+        exclude={*labels, "train_seed", "weights_hash", "stages", "trained_for", "trained_on", "checkpoint"}
+    )
     weak = [result.protocol.supports] if result.protocol.supports != "dense" else []
     # Users keep this digest as `variant` in results.csv, so its inputs, the empty string included, must not change.
     return digest([model, "", result.provenance.precision, len(result.counts), *weak])
