@@ -11,8 +11,8 @@ FONTS = ("", r"\textbf", r"\underline", r"\textit")
 """By a cell's rank."""
 CHARACTER, GAP = 4.0, 8.0
 """The mean width of a character at 8 pt, and the space between columns, in points."""
-COLUMN, PAGE = 265, 520
-"""The widest tables, in points, that fit one column and both. They shrink by up to a tenth in CVPR's and IEEE's."""
+COLUMN, PAGE = 290, 520
+"""The widest tables, in points, that fit one column and both. Times is narrower, so they shrink by a tenth at most."""
 NARROWEST_LABEL = 24
 """No label is wrapped to fewer characters."""
 
@@ -112,7 +112,7 @@ def _cell(cell: Cell) -> str:
     ranked = f"{FONTS[cell.rank]}{{{text}}}" if cell.rank else text or "--"
     if not interval:
         return ranked
-    return rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{ranked}\\[-3pt]{{\tiny{interval.strip()}}}\end{{tabular}}"
+    return rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{ranked}\\[-2pt]{{\tiny{interval.strip()}}}\end{{tabular}}"
 
 
 def _row(*cells: str) -> str:
