@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import product
 from math import ceil
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -66,7 +67,7 @@ def curve_chart(table: Table) -> Figure:
             (curves[name],) = axes.plot(xs, [point.value for point in points], marker="o")
             if points and all(point.interval for point in points):
                 axes.fill_between(xs, *np.array([point.interval for point in points]).T, alpha=0.15)
-            slanted = {"rotation": 40, "ha": "right"} if sum(map(len, labels)) > 24 else {}
+            slanted: dict[str, Any] = {"rotation": 40, "ha": "right"} if sum(map(len, labels)) > 24 else {}
             axes.set_xticks(xs, [textwrap.fill(label, 20) for label in labels], **slanted)
         titles = (textwrap.fill(title, 28) for title in (table.headers[-1], table.columns[index].full_title))
         axes.set(xlabel=next(titles), ylabel=next(titles))

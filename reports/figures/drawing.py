@@ -26,8 +26,8 @@ from reports.tabular.variants import main_rows, shortened
 Kind = TypeVar("Kind", bound=Stored)
 
 # Names stay text: "$" starts no formula. TrueType fonts pass publishers' PDF checks.
-STYLE = {"text.parse_math": False, "pdf.fonttype": 42, "font.size": 8, "legend.frameon": False, "savefig.dpi": 200}
-STYLE |= {"axes.spines.top": False, "axes.spines.right": False}
+STYLE: dict[str, object] = {"text.parse_math": False, "pdf.fonttype": 42, "font.size": 8, "savefig.dpi": 200}
+STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
 STYLE |= {"savefig.bbox": "tight", "savefig.pad_inches": 0.04}  # the file grows to hold every label
 
 

@@ -36,7 +36,8 @@ def described_table(
     entries = {}
     for number, row in listed.items():
         with located(f"row {number}"):
-            entries |= {number: _entry(row, spec, sources, folder)} if row.run else {}
+            if row.run:
+                entries[number] = _entry(row, spec, sources, folder)
     if not entries:
         raise UserError("No row has a run. Give at least one, as it decides the columns.")
     measured = list(entries.values())

@@ -16,7 +16,7 @@ from reports.formats.files import table_files
 from reports.markup import cited, escape, joined
 from reports.output import locked_output
 from reports.paper.described import described_table, with_citations
-from reports.paper.spec import FigureSpec, PaperSpec, TableSpec
+from reports.paper.spec import FigureSpec, FloatSpec, PaperSpec, TableSpec
 from reports.references import benchmark_keys, bibliography, keys_in, used_keys
 from reports.tabular.comparison import Style, rows_by_table
 from reports.tabular.rows import Row
@@ -40,6 +40,7 @@ def write_paper(folder: Folder, tables: Sequence[Table], file: Path | None, *, i
         UserError: If the file is at fault, in which case nothing is written.
     """
     spec, drawings = read_record(PaperSpec, file) if file else PaperSpec(), all_figures(folder, tables)
+    figures: dict[str, tuple[Drawing, FloatSpec]]
     if file:
         with located(str(file)):
             _check_names([*spec.tables, *spec.figures])
@@ -47,7 +48,7 @@ def write_paper(folder: Folder, tables: Sequence[Table], file: Path | None, *, i
         figures = {name: (_drawing(file, name, each, drawings), each) for name, each in spec.figures.items()}
     else:
         shown = [with_citations(replace(table, name=_free(table.name))) for table in tables]
-        figures = {f"figure-{each.name}": (each, FigureSpec.model_construct()) for each in drawings if each.chief}
+        figures = {f"figure-{each.name}": (each, FloatSpec()) for each in drawings if each.chief}
     files: dict[str, str | bytes] = {Path(path).name: text for path, text in table_files(shown).items()}
     for name, (drawing, described) in figures.items():
         files |= _figure_files(name, drawing, described)
@@ -107,7 +108,7 @@ def _drawing(file: Path, name: str, spec: FigureSpec, drawings: Sequence[Drawing
     return found[0]
 
 
-def _figure_files(name: str, drawing: Drawing, spec: FigureSpec) -> dict[str, str | bytes]:
+def _figure_files(name: str, drawing: Drawing, spec: FloatSpec) -> dict[str, str | bytes]:
     """Returns a figure's PDF and its float, which takes one column if the figure is drawn that narrow."""
     pdf = rendered(drawing, ["pdf"])["pdf"]
     width = float(re.findall(rb"/MediaBox \[ 0 0 ([\d.]+)", pdf)[0])

@@ -99,8 +99,9 @@ def test_a_rule_for_the_test_alone_keeps_the_training_and_says_so(bench):
     assert plain.model.weights_hash == test.model.weights_hash != both.model.weights_hash
     assert test.protocol.episodes_hash == both.protocol.episodes_hash != plain.protocol.episodes_hash
     assert [
-        "test.protocol.sampler" in row["Method"] for row in read_csv(bench.out / "tables/isaid-sampler_class.csv")
-    ] == [True, False]
+        "test.protocol.sampler" in row["Method"]
+        for row in read_csv(bench.out / "tables/isaid-sampler_class-ablation.csv")
+    ] == [False, True]
 
 
 def test_similarity_is_the_cosine_with_the_querys_true_prototype(bench):

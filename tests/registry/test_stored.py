@@ -7,7 +7,7 @@ import pytest
 from protocols import checkpoints
 from protocols.checkpoints import CheckpointMeta
 from protocols.jobs.scoring import Progress
-from protocols.training.trainer import ResumeState
+from protocols.training.loop import ResumeState
 from registry.episodes import EpisodeList
 from registry.examples import Examples, Selection
 from registry.metrics import score

@@ -171,4 +171,5 @@ def test_files_from_before_the_manifest_are_rewritten(name, tmp_path):
         file.unlink()
     before = contents(folder, "tables/*", "*.csv")
     write_tables(folder)
-    assert all(content != before[path] for path, content in contents(folder, "tables/*", "*.csv").items())
+    same = [path for path, content in contents(folder, "tables/*", "*.csv").items() if content == before[path]]
+    assert all("5shot-classes" in path or path.endswith(".bib") for path in same)  # which hold no score of AgMTR

@@ -139,6 +139,25 @@ def test_a_run_that_may_be_either_of_two_is_never_guessed(write, tmp_path):
     assert read_csv(tmp_path / "paper/a.csv")[0]["Fold-0"] == "60.00"
 
 
+def test_a_table_may_span_benchmarks_or_show_classes(write, tmp_path):
+    other = {"benchmark": "pascal2xray", "title": "PASCAL to X-ray", "folds": 1}
+    result(61, protocol=other, **DEIT).save(tmp_path / "results/xray.json")
+    assert "Say with 'from' which table" in write("tables: {a: {}}")[1]
+    rows = "rows: [{run: agmtr}, {run: odd}]"
+    tables = (
+        f"a: {{from: [isaid, pascal2xray], columns: benchmarks, {rows}}}, b: {{from: isaid, columns: classes, {rows}}}"
+    )
+    assert write(f"tables: {{{tables}}}")[0] == 0
+    both = [list(row.values())[2:5] for row in read_csv(tmp_path / "paper/a.csv")]
+    assert both == [["41.00", "61.00", "51.00"], ["21.00", "", ""]]
+    assert list(read_csv(tmp_path / "paper/b.csv")[1].values())[2:-2] == [
+        *["20.00"] * 5,
+        *["21.00"] * 5,
+        *["22.00"] * 5,
+        "21.00",
+    ]
+
+
 def test_every_paper_has_its_entry_and_every_published_method_and_benchmark_its_paper():
     lists = (*references.METHOD_PAPERS.values(), *references.BENCHMARK_PAPERS.values())
     entries = references.keys_in((ROOT / "reports/published/references.bib").read_text("ascii"))
