@@ -30,6 +30,8 @@ def add_options(parser: argparse.ArgumentParser, names: Iterable[str], **helps: 
             keywords = {"action": "store_true"}
         elif origin is Literal:
             keywords = {"choices": get_args(field.annotation)}
+        elif origin is tuple and get_origin(item := get_args(field.annotation)[0]) is Literal:
+            keywords = {**MANY, "choices": get_args(item)}
         elif origin in (tuple, dict):
             keywords = {**MANY, "metavar": "N" if origin is tuple else "KEY=VALUE"}
         shown = ""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from safetensors import SafetensorError, safe_open
 
 from registry import UserError
+from registry.curves import Curves
 from registry.storage import Stored, atomic
 
 if TYPE_CHECKING:
@@ -45,9 +46,10 @@ class CheckpointMeta(Header):
         seen_images: The pixel digest of each image that it may have seen; None in format 1.
         seed: The training seed.
         hardware: The device and the precision that finished it.
+        curves: Its loss and validation scores; None before format 3.
     """
 
-    FORMAT: ClassVar[int] = 2
+    FORMAT: ClassVar[int] = 3
 
     network: str
     code: str
@@ -62,6 +64,7 @@ class CheckpointMeta(Header):
     seen_images: tuple[str, ...] | None = None
     seed: int
     hardware: str = ""
+    curves: Curves | None = None
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ class CheckpointDir:
 
     @property
     def log(self) -> Path:
-        """The losses of each step."""
+        """The losses of each step, and the validation scores."""
         return self.folder / "loss.csv"
 
 

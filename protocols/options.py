@@ -63,6 +63,9 @@ class Options(Record):
     disk_cache_gb: NonNegativeInt | None = Field(
         None, description="disk for frozen training features, in GiB (default: 64 on a CPU, 0 on a GPU)"
     )
+    log: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = Field(
+        (), description="also send the training curves to these services"
+    )
     save_masks: Path | None = Field(None, description="also write each episode's predicted mask under this folder")
     report: bool = Field(False, description="also save example episodes, and write the figures and report.html")
     intervals: bool = Field(False, description="show 95 percent intervals in the tables")

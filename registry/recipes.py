@@ -9,6 +9,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from registry.records import Record
 
+WATCHING = {"validate_every", "validate_on", "validate_episodes"}
+
 
 class Stage(Record):
     """One training run within a recipe. Users change a field with `--set train.<field>=…`.
@@ -38,6 +40,9 @@ class Stage(Record):
         unlabelled: The most unlabelled images in a training episode, where that is fewer than in a test episode.
         unlabelled_gradient: Whether gradients pass through unlabelled images.
         precision: `auto` is bf16 where the hardware has it, else scaled fp16 on a GPU and fp32 on a CPU.
+        validate_every: The steps between two validations of an episodic stage.
+        validate_on: `test` allows them on the test classes, where no base classes are `held-out`.
+        validate_episodes: How many of the first episode list they take: by default 200, or all if they choose weights.
     """
 
     steps: NonNegativeInt | None = None
@@ -61,12 +66,28 @@ class Stage(Record):
     unlabelled: NonNegativeInt | None = None
     unlabelled_gradient: bool = True
     precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = "auto"
+    validate_every: PositiveInt | None = None
+    validate_on: Literal["held-out", "test"] = "held-out"
+    validate_episodes: PositiveInt | None = None
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("a stage needs either train.steps or train.epochs")
         return self
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the fields as JSON values, without those that only watch a training."""
+        return self.model_dump(mode="json", exclude=WATCHING)
+
+    def non_defaults(self) -> dict[str, Any]:
+        """Returns the fields of `to_dict` that are not at their default."""
+        return self.model_dump(mode="json", exclude=WATCHING, exclude_defaults=True)
+
+    @property
+    def choosing(self) -> dict[str, Any]:
+        """The settings of its validation that are given, and that move the weights under `protocol.checkpoint=best`."""
+        return self.model_dump(include={"validate_every", "validate_episodes"}, exclude_defaults=True)
 
     def changed(self, overrides: Mapping[str, Any]) -> Self:
         """Returns this stage with fields overridden. Overriding either `steps` or `epochs` clears the other."""

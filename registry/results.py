@@ -6,6 +6,7 @@ Settings are kept as plain JSON, so that a file stays readable when a method's s
 from functools import cache
 from typing import Any, ClassVar, Literal
 
+from registry.curves import Curves
 from registry.metrics import Counts, Scores
 from registry.recipes import Stage
 from registry.records import Record
@@ -37,6 +38,7 @@ class ModelFacts(Record):
         unlabelled: The most unlabelled images in an episode.
         unlabelled_source: Where unlabelled images come from: the episode's `class` or the whole `split`.
         class_names: Whether the method was told the name of each episode's class.
+        curves: The course of each stage's training, by the stage's name.
     """
 
     method: str
@@ -60,6 +62,7 @@ class ModelFacts(Record):
     unlabelled: int = 0
     unlabelled_source: str = "class"
     class_names: bool = False
+    curves: dict[str, Curves] = {}  # noqa: RUF012
 
     @property
     def training(self) -> dict[str, dict[str, Any]]:

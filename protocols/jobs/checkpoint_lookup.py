@@ -54,6 +54,9 @@ def stage_checkpoints(
         identities = [identity]
         if stage.episodic and rules.checkpoint == "best":  # 0.2's digest also held a YAML file's name
             full = [*identity, selection_list.hash, *fold.test_identity[3:]]
+            if choosing := stage.stage.choosing:
+                full.append(choosing)
+                changes = changes | {f"train.{key}": value for key, value in choosing.items()}
             identities = [[part for part in full if not part or part != protocol.benchmark.definition], full]
         if stage.network in FIXED_MICRO_BATCH and config.recipe == "paper" and stage.stage.micro_batch is None:
             fields = stage.stage.non_defaults()

@@ -1,23 +1,21 @@
 """Checks, before a run starts, that every method can be built, and estimates how long its training will take."""
 
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import islice
 
-from torch import nn
-
 from protocols.evaluation.plugin_checks import independence_checked
 from protocols.jobs.build import build_model, load_job, load_stages
 from protocols.jobs.job import Job
-from protocols.runtime import distributed
+from protocols.jobs.validation import validation_of
 from protocols.runtime.console import duration, log
 from protocols.runtime.device import Hardware
-from protocols.training.batches import load_batch
 from protocols.training.datasets import train_dataset
+from protocols.training.estimate import training_seconds
 from protocols.training.loop import ResumeState
 from protocols.training.trainer import Trainer
 from registry import METHODS
+from registry.extras import require
 from registry.fingerprint import is_built_in
 from registry.storage import digest
 
@@ -31,6 +29,8 @@ def preflight(jobs: Sequence[Job], hardware: Hardware) -> None:
         if not job.trained:  # jobs that differ only in their test share one training
             training = digest([job.fold.protocol.trained_as, [stage.to_dict() for stage in job.config.stages]])
             trainings[training].setdefault(next(job.stage_checkpoints()).folder, job)
+    for service in jobs[0].options.log if trainings else ():
+        require(service, service)
     for group in trainings.values():
         _log_estimate(list(group.values()), hardware)
     encoders = {(job.config.method, job.config.settings["backbone"]): job for job in reversed(jobs)}
@@ -56,9 +56,10 @@ def _log_estimate(jobs: Sequence[Job], hardware: Hardware) -> None:
             length = config.stage.length(dataset.images)
             left += length - _steps_taken(job, index, length)
         if left:
+            validation = validation_of(first, config.stage, network, hardware) if config.episodic else None
             trainer = Trainer(network, dataset, hardware, alone=True)
             steps += left
-            seconds += left * config.stage.batch * _seconds_per_item(trainer) / distributed.WORLD_SIZE
+            seconds += left / trainer.steps * training_seconds(trainer, validation)
     long = seconds > LONG_SECONDS and recipe != "quick"
     log(
         f"Training {title} on {first.fold.protocol.trained_as} with recipe {recipe}: {steps:,} steps to go, about "
@@ -74,21 +75,3 @@ def _steps_taken(job: Job, stage_index: int, length: int) -> int:
     if stage_dir.weights.exists():
         return length
     return ResumeState.of(stage_dir.snapshot).step if stage_dir.snapshot.exists() else 0
-
-
-def _seconds_per_item(trainer: Trainer) -> float:
-    """Times a few small steps, loading included. They change the network, which must then be thrown away."""
-    batch, dataset = trainer.stage.batch, trainer.dataset
-    has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in trainer.network.modules())
-    fewest = min(batch, 2 if has_batch_norm else 1)
-    items = iter(dataset.items(range(2 * (fewest + batch))))
-
-    def timed(count: int) -> float:
-        start, trainer.step = time.perf_counter(), 0
-        trainer.train_step(load_batch(dataset, list(islice(items, count))))
-        trainer.hardware.synchronise()
-        return (time.perf_counter() - start) / count
-
-    seconds = min(timed(fewest), timed(fewest))  # the first warms up
-    # A whole batch is more exact, where it does not keep the user waiting.
-    return min(timed(batch), timed(batch)) if seconds * batch < 2 and trainer.steps > 10 else seconds

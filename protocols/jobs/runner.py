@@ -2,25 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
-from protocols.evaluation.evaluator import evaluate
 from protocols.jobs.build import build_model, load_pretrained, load_stages
 from protocols.jobs.checkpoint_lookup import StageCheckpoint
 from protocols.jobs.examples import save_examples
 from protocols.jobs.job import Job
 from protocols.jobs.preflight import preflight
 from protocols.jobs.scoring import score_job
+from protocols.jobs.validation import validation_of
 from protocols.options import Options
 from protocols.runtime import distributed
 from protocols.runtime.console import log
 from protocols.runtime.device import Hardware
 from protocols.runtime.locks import Busy, exclusive
 from protocols.training.datasets import train_dataset
+from protocols.training.loggers import open_loggers
 from protocols.training.loop import TrainingLoop
 from protocols.training.trainer import Trainer
-from registry.method import Method
-from registry.metrics import score
 
 
 def execute(jobs: Sequence[Job], options: Options) -> None:
@@ -54,13 +52,12 @@ def _run_job(job: Job, hardware: Hardware, *, wait: bool) -> None:
 
 
 def _train(job: Job, stage_dir: StageCheckpoint, finished: Sequence[StageCheckpoint], hardware: Hardware) -> None:
-    fold, config, test_miou = job.fold, stage_dir.config, None
+    fold, config, validation = job.fold, stage_dir.config, None
     if config.episodic:
         network = load_stages(job.model, finished, config)
         if fold.train_sampler.scarce:
             log(f"Left out of training on {fold}, for too few images: {fold.describe_scarce(fold.train_sampler)}.")
-        if fold.protocol.source.rules.checkpoint == "best":
-            test_miou = partial(_miou, network, job, hardware)
+        validation = validation_of(job, config.stage, network, hardware)
     else:
         network = load_pretrained(build_model(job.model, config))
     dataset = train_dataset(network, fold, config.stage, job.train_seed)
@@ -69,10 +66,6 @@ def _train(job: Job, stage_dir: StageCheckpoint, finished: Sequence[StageCheckpo
     names = fold.train_pools.names if config.episodic and not finished else fold.training_images
     seen = tuple(sorted({fold.protocol.train.pixels[name] for name in names}))
     header = stage_dir.header.model_copy(update={"seen_images": seen})
-    TrainingLoop(trainer, replace(stage_dir, header=header), test_miou).fit(f"Training {job}{stage}")
+    with open_loggers(job.options.log if distributed.IS_MAIN else (), stage_dir, job.options.out) as logger:
+        TrainingLoop(trainer, replace(stage_dir, header=header), validation, logger).fit(f"Training {job}{stage}")
     log(f"Saved {stage_dir.weights}")
-
-
-def _miou(method: Method, job: Job, hardware: Hardware) -> float:
-    batches = evaluate(method, job.fold, job.lists[0].episodes, hardware)
-    return score([outcome.counts for batch in batches for outcome in batch.values()]).miou

@@ -144,7 +144,7 @@ def _model_facts(job: Job, method: Method) -> ModelFacts:
     config, stage_dirs = job.config, list(job.stage_checkpoints())
     # A folder may have been trained for another method or recipe name, so this run's header counts, not the stored one.
     header = job.header or (stage_dirs[-1].header if stage_dirs else None)
-    stored = job.header or (CheckpointMeta.of(stage_dirs[-1].weights) if stage_dirs else None)
+    trainings = [job.header] if job.header else [CheckpointMeta.of(stage_dir.weights) for stage_dir in stage_dirs]
     stage_codes = [(stage_dir.header.code, stage_dir.config.code) for stage_dir in stage_dirs]
     codes = [(job.header.code, config.code)] if job.header else stage_codes
     return ModelFacts(
@@ -163,11 +163,12 @@ def _model_facts(job: Job, method: Method) -> ModelFacts:
         train_data_hash=header.data_hash if header else "",
         train_images=header.images if header else 0,
         trained_for=header.purpose if header and header.purpose != job.fold.protocol.purpose else "",
-        trained_on=stored.hardware if stored else "",
+        trained_on=trainings[-1].hardware if trainings else "",
         train_seed=job.train_seed,
         encoder_weights=config.settings["weights"] if job.header else with_weights_digest(config.settings)["weights"],
         weights_hash=weights_hash(method),
         unlabelled=method.unlabelled.count,
         unlabelled_source=method.unlabelled.source,
         class_names=method.wants_class_names,
+        curves={list(training.stages)[-1]: training.curves for training in trainings if training.curves},
     )

@@ -49,6 +49,14 @@ class FeatureCache:
         self._next_use[key] = upcoming
         self.size += _nbytes(features)
 
+    def capacity(self) -> int:
+        """Returns how many images like those that it holds it has room for, or 0 while it is empty."""
+        return self._room * len(self._features) // self.size if self.size else 0
+
+    @property
+    def _room(self) -> int:
+        return self.budget
+
     def shrink(self) -> None:
         """Empties the cache, and lowers its budget to half of what it held."""
         self.budget = self.size // 2

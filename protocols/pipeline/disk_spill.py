@@ -55,6 +55,10 @@ class SpillingCache(FeatureCache):
                     return
             self._locations[key], self.spilled = locations, end
 
+    @property
+    def _room(self) -> int:
+        return self.budget + self.disk_budget
+
     @cached_property
     def _file(self) -> IO[bytes]:
         cache_folder().mkdir(parents=True, exist_ok=True)

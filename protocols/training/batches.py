@@ -40,7 +40,7 @@ def load_batch(dataset: TrainDataset, items: Sequence[Any]) -> Batch:
 
 def load_batches(dataset: TrainDataset, steps: Iterable[Sequence[Any]], hardware: Hardware) -> Generator[Batch]:
     """Yields the batch of each step's items. Closing the generator stops the workers."""
-    if processes := _process_count(dataset, hardware):
+    if processes := process_count(dataset, hardware):
         yield from _in_processes(dataset, steps, processes)
         return
     with thread_pool(hardware.workers) as pool:
@@ -48,7 +48,7 @@ def load_batches(dataset: TrainDataset, steps: Iterable[Sequence[Any]], hardware
             yield Batch(items, samples, dataset.loss_weights(items, samples))
 
 
-def _process_count(dataset: TrainDataset, hardware: Hardware) -> int:
+def process_count(dataset: TrainDataset, hardware: Hardware) -> int:
     """Returns how many workers can be forked. Their batches must fit in shared memory, which a container limits."""
     if not hardware.worker_processes or sys.platform != "linux":
         return 0

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from protocols.jobs import runner
+from protocols.jobs import runner, validation
 from protocols.jobs.build import build_model, weights_hash
 from protocols.runtime.device import Hardware
 from protocols.training.datasets import train_dataset
@@ -105,7 +105,8 @@ sys.exit(protocols.run.main(sys.argv[1:]))"""
 
 def test_the_best_checkpoint_is_an_option_that_tables_mark(bench, monkeypatch):
     scores, hashes = iter([10, 30, 20]), []
-    monkeypatch.setattr(runner, "_miou", lambda method, *_: hashes.append(weights_hash(method)) or next(scores))
+    monkeypatch.setattr(runner, "preflight", lambda *_: None)  # it times a validation
+    monkeypatch.setattr(validation, "_miou", lambda method, *_: hashes.append(weights_hash(method)) or next(scores))
     (result,) = bench.run("baseline", {"protocol.checkpoint": "best", "train.steps": 5, "train.epoch_size": 4})
     assert hashes.index(result.model.weights_hash) == 1
     assert "Checkpoint chosen on the test episodes" in (bench.out / "tables/isaid.csv").read_text()
