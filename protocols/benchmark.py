@@ -86,7 +86,9 @@ class Benchmark(ABC):
         name: Its name in protocols and files. A registered benchmark has the one that it is registered under.
         recipes_of: The benchmark whose recipes methods use on it, if not its own.
         source: For a cross-domain benchmark, the one whose folds, training data and models it takes.
+        counterparts: For a custom benchmark with a source, the source's ids that each of its classes is the same as.
         definition: For a custom benchmark, the digest of its classes, folds and rules, so that an edit is noticed.
+        file: For a custom benchmark, the file that describes it.
         prepared_as: The name by which `fssbench prepare` makes its data, if it can.
         downloads: The URL and the MD5 sum of each of the publisher's files, where those need no login.
     """
@@ -104,7 +106,9 @@ class Benchmark(ABC):
     name: str = ""
     recipes_of: str = ""
     source: "Benchmark | None" = None
+    counterparts: Mapping[int, tuple[int, ...]] = MappingProxyType({})
     definition: str = ""
+    file: Path | None = None
     prepared_as: str = ""
     downloads: Mapping[str, str] = MappingProxyType({})
 

@@ -1,6 +1,8 @@
 """Turns the methods, protocols and options that a user asks for into jobs, and runs them."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,9 @@ from protocols.jobs.job import Job
 from protocols.jobs.leaks import unseen_part
 from protocols.jobs.supplied_checkpoint import check_checkpoint, find_checkpoint
 from protocols.options import Options
+from protocols.outputs.inputs import save_inputs
+from protocols.outputs.named_checkpoints import checkpoints_for, named_trainings
+from protocols.outputs.names import check_name, name_results
 from protocols.runtime import distributed
 from protocols.runtime.console import log
 from registry import METHODS, UserError
@@ -36,14 +41,22 @@ def jobs_for(methods: Sequence[str], protocols: Sequence[str], options: Options,
 
 def run_jobs(jobs: Sequence[Job], options: Options) -> list[Result]:
     """Trains and scores what `options.out` lacks, and returns every job's results."""
+    distributed.run_on_main(lambda: check_name(jobs, options))
     unfinished = distributed.run_on_main(lambda: [index for index, job in enumerate(jobs) if not job.finished])
     if unfinished:
         options.out.mkdir(parents=True, exist_ok=True)
         from protocols.jobs.runner import execute
 
-        execute([jobs[index] for index in unfinished], options)
+        try:
+            execute([jobs[index] for index in unfinished], options)
+        except (UserError, KeyboardInterrupt):
+            if distributed.IS_MAIN:
+                with suppress(UserError, OSError):  # the first error is the one to report
+                    _record(jobs, options)
+            raise
     else:
         log("Nothing to train or score: every result is already there.")
+    distributed.run_on_main(lambda: _record(jobs, options, scored=bool(unfinished)))
     return distributed.run_on_main(
         lambda: [Result.load(job.result_path(episodes)) for job in jobs for episodes in job.lists]
     )
@@ -90,6 +103,15 @@ def check_known(overrides: Mapping[str, Any], configs: Sequence[MethodConfig]) -
             log(f"{key} does not apply to {', '.join(others)}.")
 
 
+def _record(jobs: Sequence[Job], options: Options, *, scored: bool = True) -> None:
+    """Records the inputs of the jobs that have results, and names those. New results take their run's name."""
+    done = [job for job in jobs if len(job.unscored()) < len(job.lists)]
+    for job in done:
+        save_inputs(job)
+    if done and (scored or options.name is not None):
+        name_results(options.out, {job.result_path(episodes) for job in done for episodes in job.lists}, options.name)
+
+
 def _folds(name: str | Path, options: Options) -> Iterator[tuple[Fold, list[EpisodeList]]]:
     protocol = protocol_for(name, options.data, options.settings, validate=options.validation)
     count = options.episodes or protocol.benchmark.episodes
@@ -101,9 +123,11 @@ def _folds(name: str | Path, options: Options) -> Iterator[tuple[Fold, list[Epis
 
 def _jobs(methods: Sequence[str], name: str, options: Options) -> Iterator[Job]:
     overrides = {key: value for key, value in options.overrides.items() if not key.startswith(RULE_PREFIXES)}
+    trainings = named_trainings(options.out, options.checkpoint) if options.checkpoint else []
     for fold, lists in _folds(name, options):
-        recipe, template = options.recipe or fold.protocol.benchmark.recipe, options.checkpoint
-        for method in methods:
+        recipe = options.recipe or fold.protocol.benchmark.recipe
+        templates = map(str, checkpoints_for(trainings, fold, options)) if trainings else [options.checkpoint or ""]
+        for template, method in product(templates, methods):
             path, header = find_checkpoint(template, method, fold.number) if template else (None, None)
             config = resolve_config(method, fold.protocol.recipe_context, recipe, overrides, header or path)
             test_fold = unseen_part(fold, path, header, options) if path else fold

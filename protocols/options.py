@@ -1,6 +1,7 @@
 """The options of `run`, besides the methods and the protocols."""
 
 import os
+import unicodedata
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -31,13 +32,17 @@ class Options(Record):
     episodes: int | None = Field(
         None, ge=1, le=MAX_EPISODES, description="test episodes for each fold and seed (default: the benchmark's)"
     )
-    name: str | None = Field(None, description="what to call this run in tables, in ls and for --checkpoint")
+    name: str | None = Field(
+        None, max_length=200, description="what to call this run in tables, in ls and for --checkpoint"
+    )
     recipe: str | None = Field(None, description="paper or quick (default: paper, but quick on the demo)")
     backbone: str | None = Field(None, description="a timm model name, in place of the recipe's")
     settings: dict[str, Any] = Field(
         {}, description="a method's setting (agents=3), a recipe's (train.lr=1e-4) or a rule (protocol.min_area=1)"
     )
-    checkpoint: str | None = Field(None, description="score this file and do not train; may hold {method} and {fold}")
+    checkpoint: str | None = Field(
+        None, description="score this named run or this file, and do not train; a path may hold {method} and {fold}"
+    )
     validation: bool = Field(
         False, description="hold a third of the base classes out and score on them, without opening the test split"
     )
@@ -70,6 +75,11 @@ class Options(Record):
     @classmethod
     def _as_text(cls, value: Any) -> Any:
         return str(value) if isinstance(value, Path) else value
+
+    @field_validator("name")
+    @classmethod
+    def _one_line(cls, name: str | None) -> str | None:
+        return name and unicodedata.normalize("NFC", " ".join(name.split()))
 
     @property
     def overrides(self) -> dict[str, Any]:

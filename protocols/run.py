@@ -1,5 +1,6 @@
 """Trains what is missing, evaluates, and writes tables."""
 
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -43,10 +44,12 @@ def run(
     """
     from protocols.evaluation.results import now, save_invocation
     from protocols.experiment import jobs_for, run_jobs
-    from protocols.jobs.supplied_checkpoint import find_checkpoint
+    from protocols.outputs.inputs import Inputs
 
     given, methods, protocols, keys = Options.parse(options), as_list(methods), as_list(protocols), list[str]()
     started, template = now(), given.checkpoint or ""
+    if study and given.name:
+        raise UserError("--name names one model, and a study names its own rows. Drop --name.")
     if study:
         from protocols.studies.running import run_studies
 
@@ -62,7 +65,7 @@ def run(
         )
 
     def checkpoint_of(result: Result) -> Path:
-        return find_checkpoint(template, result.model.method, result.protocol.fold)[0]
+        return Path(os.path.normpath(given.out / Inputs.find(given.out, result.identity).weights))
 
     if distributed.IS_MAIN:
         save_invocation(given.out, started, results, template, checkpoint_of)

@@ -129,7 +129,7 @@ class Result(Stored):
         counts: One row for each episode, in the list's order.
     """
 
-    FORMAT: ClassVar[int] = 2  # format 1 lacks the fields that have a default here
+    FORMAT: ClassVar[int] = 3  # earlier formats lack some of the fields that have a default
 
     identity: str
     model: ModelFacts

@@ -11,7 +11,7 @@ ALLOWED = {"registry": set(), "methods": {"registry"}, "protocols": {"registry"}
 COMMANDS = ("run", "check", "prepare", "profile", "predict", "export", "score", "commands", "cli")
 ORDER = (
     "options", "checkpoints", "runtime", "data", "benchmark", "benchmarks", "episodes", "pipeline", "training",
-    "evaluation", "jobs", "profiling", "experiment", "inference", "studies", "arguments", *COMMANDS,
+    "evaluation", "jobs", "profiling", "outputs", "experiment", "inference", "studies", "arguments", *COMMANDS,
 )  # fmt: skip
 """The parts of `protocols`. Each imports only those before it."""
 MODULES = {

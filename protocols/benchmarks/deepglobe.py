@@ -70,10 +70,14 @@ class DeepGlobe(FromPascal):
         )
 
 
+def read_colour_bits(file: Path) -> np.ndarray:
+    """Returns `(H, W)` uint8 with a bit each for a bright red, green and blue, which compression does not change."""
+    bright = (read_image(file, scene=True) >= 128).view(np.uint8)
+    return bright[..., 0] * 4 + bright[..., 1] * 2 + bright[..., 2]
+
+
 def _cut_scene(files: tuple[Path, Path], scene: str, out: Path) -> Iterator[Path]:
-    pixels, colours = (read_image(file, scene=True) for file in files)
-    bright = (colours >= 128).view(np.uint8)  # the organisers' rule, as the masks are slightly compressed
-    codes = bright[..., 0] * 4 + bright[..., 1] * 2 + bright[..., 2]
+    pixels, codes = read_image(files[0], scene=True), read_colour_bits(files[1])
     check_sizes(files, pixels.shape, codes.shape)
     labels = {np.dot(colour, (4, 2, 1)) // 255: label for label, (_, colour) in enumerate(TABLE, 1)}
     if count_values(codes).keys() - {0, *labels}:

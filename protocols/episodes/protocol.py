@@ -46,6 +46,10 @@ class Protocol(ProtocolData):
         base = tuple(label for label in sorted(self.source.classes) if label not in novel)
         if not self.validate:
             tested = self.benchmark.tested(novel) if self.benchmark.source else novel
+            if not tested:
+                usable = [str(index) for index, fold in enumerate(self.source.folds) if self.benchmark.tested(fold)]
+                remedy = f"Give --folds {' '.join(usable)}" if usable else "Choose another source"
+                raise UserError(f"Fold {number} of {self.source.name} trains on every class of {self.name}. {remedy}.")
             return Fold(self, number, novel=novel, base=base, held_out=(), tested=tested)
         held_out = base[self.rules.holdout :: 3]
         return Fold(self, number, novel, tuple(sorted({*base} - {*held_out})), held_out, tested=held_out)
@@ -58,9 +62,11 @@ def _parse_name(name: str, data: Path) -> tuple[Benchmark, int, str]:
         raise UserError(f"'{name}' has more than {MAX_SHOTS} shots, which is the limit. Use fewer.")
     if base.lower().endswith(FILE_SUFFIXES):
         from protocols.benchmarks.custom.benchmark import CustomBenchmark
+        from protocols.benchmarks.transfer import Transfer
 
         custom = CustomBenchmark(Path(base).expanduser(), data)
-        return custom, int(shots or custom.description.shots), supports or custom.description.supports
+        tested = Transfer(custom, data) if custom.description.source or custom.description.same_as else custom
+        return tested, int(shots or custom.description.shots), supports or custom.description.supports
     if not shots or base not in BENCHMARKS.entries:
         count = (re.findall(r"[1-9][0-9]*(?=.?shot|$)", name) or ["1"])[-1]
         suffixes = ("", "-bbox", "-scribble")

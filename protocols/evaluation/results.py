@@ -68,13 +68,13 @@ def save_invocation(
     for result in results if source else ():
         path = file_of(result)
         files[result.identity] = SourceFile(
-            method=result.model.method, path=_relative(path, out), digest=_content_digest(path)
+            method=result.model.method, path=relative_path(path, out), digest=_content_digest(path)
         )
     invocation = Invocation(
         started=(started,),
         results=tuple(sorted({result.identity for result in results})),
         source=source,
-        location=source and _relative(Path(source).expanduser(), out),
+        location=source and relative_path(Path(source).expanduser(), out),
         files=files,
         replaced=_replaced(out, files) if source else (),
     )
@@ -107,7 +107,8 @@ def _content_digest(path: Path) -> str:
     return file_digest(path)
 
 
-def _relative(path: Path, out: Path) -> str:
+def relative_path(path: Path, out: Path) -> str:
+    """Returns the path relative to the output folder, or else absolute."""
     with suppress(ValueError):  # on another drive
         return os.path.relpath(path, out)
     return str(path.absolute())

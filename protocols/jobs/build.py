@@ -1,6 +1,5 @@
 """Builds a model's networks and gives them their weights."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from protocols.jobs.checkpoint_lookup import StageCheckpoint
 from protocols.jobs.config import StageConfig
 from protocols.jobs.imported_checkpoint import import_checkpoint
 from protocols.jobs.job import Job, ModelSpec
+from protocols.jobs.shared_checkpoint import tensors_hash, with_pretrained
 from protocols.runtime.acceleration import accelerate
 from registry import METHODS
 from registry.fingerprint import check_imported
@@ -62,7 +62,7 @@ def load_for_eval(model: ModelSpec, finished: Sequence[StageCheckpoint] = ()) ->
         return load_stages(model, finished)
     method = build_model(model)
     if model.header:
-        state = checkpoints.read_tensors(model.checkpoint)
+        state = with_pretrained(checkpoints.read_tensors(model.checkpoint), method, model.checkpoint)
     else:
         imported = import_checkpoint(type(method), model.checkpoint, model.shots)
         state = imported.state
@@ -81,8 +81,4 @@ def load_job(job: Job) -> Method:
 
 def weights_hash(network: Network) -> str:
     """Returns the digest of the network's state dict."""
-    hasher = hashlib.sha256()
-    for name, tensor in sorted(network.state_dict().items()):
-        hasher.update(name.encode())
-        hasher.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
-    return hasher.hexdigest()[:16]
+    return tensors_hash(network.state_dict()).hex()[:16]

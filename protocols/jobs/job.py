@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from protocols.checkpoints import CheckpointMeta
 from protocols.episodes.fold import Fold
@@ -76,10 +76,23 @@ class Job:
         """Whether every stage has its checkpoint."""
         return all(stage_dir.weights.exists() for stage_dir in self.stage_checkpoints())
 
+    @property
+    def changes(self) -> dict[str, Any]:
+        """The settings and the training rules that the user changed, for the training and for the test."""
+        protocol = self.fold.protocol
+        if self.origin == "trained":
+            return self.config.changes | protocol.training_changes | protocol.test_only_changes
+        return (self.header.changes if self.header else {}) | self.config.changes
+
+    @property
+    def weight_files(self) -> list[Path]:
+        """The user's checkpoint, or else that of each stage."""
+        return [self.checkpoint] if self.checkpoint else [stage_dir.weights for stage_dir in self.stage_checkpoints()]
+
     def identity(self, episodes: EpisodeList | None = None) -> str:
         """Returns the digest of all that can change a score, on those episodes or on any. The job must be trained."""
-        files = [self.checkpoint] if self.checkpoint else [stage_dir.weights for stage_dir in self.stage_checkpoints()]
-        # Our checkpoints hold every weight, so the file that their encoder started from need not be there any more.
+        files = self.weight_files
+        # Our checkpoints hold every weight or its hash, so the file that their encoder started from is not read.
         settings = self.config.settings if self.header else with_weights_digest(self.config.settings)
         model = [self.config.method, self.config.code, settings, self.origin, [file_digest(file) for file in files]]
         test = self.fold.test_identity

@@ -1,23 +1,15 @@
 """Keeps a checkpoint from being scored on the classes and the images that it was trained on."""
 
-import re
-import unicodedata
 from dataclasses import replace
 from pathlib import Path
 
+from protocols.benchmarks.class_names import name_forms, same_classes
 from protocols.checkpoints import CheckpointMeta
 from protocols.episodes.fold import Fold
 from protocols.options import Options
 from protocols.runtime.console import log
 from registry import UserError
 from registry.errors import NoData
-
-SYNONYMS = {
-    "airplane": "plane", "aeroplane": "plane", "aircraft": "plane", "harbour": "harbor", "motorbike": "motorcycle",
-    "sofa": "couch", "tvmonitor": "tv", "storetank": "storagetank", "soccerfield": "soccerballfield",
-    "baseballfield": "baseballdiamond", "smallvehicle": "vehicle", "largevehicle": "vehicle", "people": "person",
-}  # fmt: skip
-"""The names that public data sets give to one class."""
 
 
 def unseen_part(fold: Fold, path: Path, header: CheckpointMeta | None, options: Options) -> Fold:
@@ -57,7 +49,11 @@ def _seen_classes(header: CheckpointMeta, fold: Fold) -> list[int]:
     if protocol.benchmark.data_status(protocol.test) == "generated":  # a drawn bridge is not the class of real ones
         return [label for label in fold.tested if (split.dataset, split.classes[label]) in header.classes]
     trained, own = header.classes, set(split.classes.values())
-    if protocol.benchmark.source:  # as published, only the source's own novel classes must be unseen in the source
+    declared = _seen_counterparts(header, fold)
+    if protocol.benchmark.counterparts:
+        if {name for _, name in trained} <= {*protocol.source.classes.values()}:
+            return declared
+    elif protocol.benchmark.source:  # as published, only the source's own novel classes must be unseen in the source
         source = protocol.source
         novel = {source.classes[label] for label in fold.novel}
         trained = tuple(
@@ -65,8 +61,19 @@ def _seen_classes(header: CheckpointMeta, fold: Fold) -> list[int]:
         )
     # Within this data set, two names are two classes, however alike they are.
     exact = {name for _, name in trained if name in own}
-    spellings = {form for _, name in trained if name not in exact for form in _forms(name)}
-    return [label for label in fold.tested if split.classes[label] in exact or _forms(split.classes[label]) & spellings]
+    spellings = {form for _, name in trained if name not in exact for form in name_forms(name)}
+    return [
+        label
+        for label in fold.tested
+        if label in declared or split.classes[label] in exact or name_forms(split.classes[label]) & spellings
+    ]
+
+
+def _seen_counterparts(header: CheckpointMeta, fold: Fold) -> list[int]:
+    """Returns the tested classes of a YAML target whose counterparts in its source the training saw."""
+    counterparts, names = fold.protocol.benchmark.counterparts, fold.protocol.source.classes
+    seen = {label for _, name in header.classes for label in same_classes(name, names)} if counterparts else set()
+    return [label for label in fold.tested if seen.intersection(counterparts.get(label, ()))]
 
 
 def _seen_images(path: Path, header: CheckpointMeta, fold: Fold) -> list[str]:
@@ -90,10 +97,3 @@ def _seen_images(path: Path, header: CheckpointMeta, fold: Fold) -> list[str]:
             "it may have seen the test images. Train it again, or if it cannot have, add --set protocol.seen=allow."
         )
     return []
-
-
-def _forms(name: str) -> set[str]:
-    """Returns what a class's name may be without its case, its separators, a plural ending or a synonym."""
-    plain = re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold()) or name
-    forms = (plain, plain.removesuffix("s"), plain.removesuffix("es"), re.sub("ies$", "y", plain))
-    return {SYNONYMS.get(form, form) for form in forms if form}

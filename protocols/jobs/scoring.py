@@ -154,9 +154,7 @@ def _model_facts(job: Job, method: Method) -> ModelFacts:
         settings=config.settings,
         recipe=header.recipe if header else config.recipe,
         stages=header.stages if header else {},
-        changes=(header.changes if header else {})
-        | config.changes
-        | (job.fold.protocol.test_only_changes if stage_dirs else {}),
+        changes=job.changes,
         origin=job.origin,
         checkpoint=job.options.checkpoint or "",
         trained_code=" ".join(trained for trained, current in codes if trained != current),

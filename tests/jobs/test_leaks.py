@@ -6,10 +6,10 @@ import pytest
 from PIL import Image
 
 from protocols import checkpoints
+from protocols.benchmarks.class_names import name_forms
 from protocols.benchmarks.custom.scene_split import scenes_of
 from protocols.checkpoints import CheckpointMeta
 from protocols.episodes.protocol import Protocol
-from protocols.jobs import leaks
 from registry import UserError
 from tests.layouts import lines, photo, save, square
 from tests.tools import read_csv
@@ -43,8 +43,8 @@ def test_a_checkpoint_is_refused_on_its_classes_in_another_data_set(bench, tmp_p
 
 @pytest.mark.parametrize(("one", "many"), [("bus", "Buses"), ("bench", "benches"), ("ferry", "ferries")])
 def test_a_plural_is_the_same_class(one, many):
-    assert leaks._forms(one) & leaks._forms(many)
-    assert not leaks._forms(one) & leaks._forms("bridges")
+    assert name_forms(one) & name_forms(many)
+    assert not name_forms(one) & name_forms("bridges")
 
 
 def test_the_published_cross_domain_protocols_take_their_sources_checkpoint(bench, published):

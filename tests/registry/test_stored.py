@@ -7,6 +7,7 @@ import pytest
 from protocols import checkpoints
 from protocols.checkpoints import CheckpointMeta
 from protocols.jobs.scoring import Progress
+from protocols.outputs.inputs import Inputs
 from protocols.training.trainer import ResumeState
 from registry.episodes import EpisodeList
 from registry.examples import Examples
@@ -20,18 +21,26 @@ STORED = ROOT / "tests" / "stored"
 
 
 @pytest.mark.parametrize(
-    ("kind", "name"), [(Result, "result"), (EpisodeList, "episodes"), (Progress, "progress"), (ResumeState, "position")]
+    ("kind", "name"),
+    [
+        (Result, "result-1"),
+        (Result, "result-2"),
+        (EpisodeList, "episodes-1"),
+        (Progress, "progress-1"),
+        (ResumeState, "position-1"),
+    ],
 )
-def test_format_1_opens_whole(kind, name):
-    file = STORED / f"{name}-1.json"
+def test_earlier_formats_open_whole(kind, name):
+    file = STORED / f"{name}.json"
     kept = kind.load(file).model_dump(mode="json", exclude_unset=True)
-    assert {"format": 1, **kept} == json.loads(file.read_text())
+    assert {"format": int(name[-1]), **kept} == json.loads(file.read_text())
 
 
 @pytest.mark.parametrize(
     ("kind", "name"),
     [
-        (Result, "result-2"),
+        (Result, "result-3"),
+        (Inputs, "inputs-1"),
         (Progress, "progress-2"),
         (Profile, "profile-1"),
         (StudyRun, "study-1"),

@@ -41,6 +41,8 @@ class Description(Files):
     test: Files | None = None
     mmseg: str | None = None
     like: str | None = None
+    source: str | None = None
+    same_as: dict[str, str | tuple[str, ...]] = Field({})
     classes: tuple[str, ...] | dict[str, str | tuple[str, ...]] | None = None
     folds: PositiveInt | tuple[tuple[str, ...], ...] | None = None
     exif: Literal["apply", "ignore"] | None = None
