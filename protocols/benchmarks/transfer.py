@@ -63,7 +63,7 @@ def _source(target: CustomBenchmark, data: Path) -> Benchmark:
     if not (name := description.source):
         raise UserError("'same_as' names the classes of a source. Add 'source', or remove 'same_as'.")
     if description.folds or description.size:
-        raise UserError("The source decides 'folds' and 'size'. Remove them; --set test.size=N scores at another size.")
+        raise UserError("The source decides 'folds' and 'size'. Remove them; --set size=N trains at another size.")
     if fixed := sorted(description.rules.keys() & {"folds", *target.rules.TRAINING_ONLY}):
         raise UserError(f"'rules' are those of the test. Give the source's as --set protocol.{fixed[0]}=….")
     source: Benchmark

@@ -22,7 +22,7 @@ def test_loveda_is_cut_into_nine_tiles_with_dmnets_ids(tmp_path):
     empty = {f"4190_{top}_{left}": {} for top in (0, 256, 512) for left in (0, 256, 512)}
     farmland = {"4190_0_512": {6: 12_400}, "4190_256_512": {6: 12_400}}
     assert protocol.test.areas == empty | farmland | {"4190_0_0": {1: 5000}}
-    assert (protocol.test.others["4190_512_0"], len(protocol.train.areas)) == ((502 * 512, 10 * 512), 9)
+    assert (protocol.test.others["4190_512_0"], len(protocol.train.areas)) == ([502 * 512, 10 * 512], 9)
     assert [[protocol.benchmark.classes[label] for label in protocol.fold(n).tested] for n in range(3)] == [
         ["building", "road"], ["water", "barren"], ["forest", "agriculture"],
     ]  # fmt: skip

@@ -6,6 +6,7 @@ import pytest
 
 from protocols.commands import ls, rename
 from protocols.commands.ls import listing
+from protocols.run import main
 from protocols.training.trainer import Trainer
 from registry import UserError
 from registry.results import Result
@@ -24,7 +25,7 @@ def test_naming_and_renaming_change_nothing_else(bench):
     assert named == plain.model_copy(update={"model": plain.model.model_copy(update={"name": "Ours w/o é"})})
     bench.run("proto", folds=[1])
     assert names(bench) == ["Ours w/o é"] * 2
-    bench.run("proto", name="B")
+    assert main(bench.argv("proto", "--name", "B")) == 0
     assert names(bench) == ["B"] * 2
 
     # A fresh interpreter, to see that none of it imports torch.

@@ -30,7 +30,7 @@ def rerun(row, out, to):
     ("settings", "options"),
     [
         (
-            {"protocol.min_area": 9, "train.scale": "0.8,1.2", "test.size": 32},
+            {"protocol.min_area": 9, "train.scale": "0.8,1.2", "test.normalisation": "imagenet"},
             {"train_seeds": [3], "precision": "bf16"},
         ),
         ({"protocol.min_area": 9, "test.protocol.min_area": 2048, "protocol.novel_images": "keep"}, {}),
@@ -41,7 +41,7 @@ def test_a_training_is_reproduced(settings, options, bench, tmp_path):
     results = bench.run("baseline", settings, name="-it's $ours", episodes=3, **options)
     assert rerun("-it's $ours", bench.out, tmp_path / "again") == ({each.identity for each in results}, 1)
     if not options:
-        (scored,) = bench.run("baseline", SCORING | {"size": 32}, checkpoint="-it's $ours", episodes=3)
+        (scored,) = bench.run("baseline", SCORING | {"normalisation": "imagenet"}, checkpoint="-it's $ours", episodes=3)
         assert rerun(scored.identity, bench.out, tmp_path / "scored") == ({scored.identity}, 1)
 
 
