@@ -102,6 +102,12 @@ def read_header(path: Path) -> str | None:
         return (file.metadata() or {}).get(HEADER_KEY)
 
 
+def tensor_names(path: Path) -> list[str]:
+    """Returns the names of the file's tensors, without reading them."""
+    with _opened(path, "numpy") as file:
+        return list(file.keys())
+
+
 def read_tensors(path: Path) -> dict[str, "Tensor"]:
     """Returns the file's tensors, on the CPU."""
     with _opened(path, "pt") as file:

@@ -3,8 +3,6 @@
 import glob
 from pathlib import Path
 
-from safetensors import safe_open
-
 from protocols import checkpoints
 from protocols.checkpoints import SNAPSHOT, CheckpointMeta
 from protocols.jobs.config import MethodConfig
@@ -57,5 +55,4 @@ def check_checkpoint(path: Path, header: CheckpointMeta | None, config: MethodCo
 
 def is_shared(path: Path) -> bool:
     """Returns whether a checkpoint of ours leaves out pretrained weights."""
-    with safe_open(path, "numpy") as file:
-        return PRETRAINED_HASH in file.keys()  # noqa: SIM118
+    return PRETRAINED_HASH in checkpoints.tensor_names(path)

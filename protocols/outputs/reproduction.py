@@ -86,8 +86,8 @@ def _settings(result: Result, weights: Path) -> dict[str, Any]:
     if model.origin == "checkpoint":  # the file brings its training
         training = ("train.", "protocol.", "test.protocol.")
         settings = {key: value for key, value in settings.items() if not key.startswith(training) and key != "backbone"}
-        if not (weights.is_file() and is_shared(weights)):  # only a shared file takes its encoder from elsewhere
-            settings.pop("weights", None)
+        if "weights" in settings and not (weights.is_file() and is_shared(weights)):
+            del settings["weights"]  # only a shared file takes its encoder from elsewhere
     for rule, value in (facts.rules | facts.changes).items():
         if f"protocol.{rule}" in settings:
             settings[f"test.protocol.{rule}"] = value

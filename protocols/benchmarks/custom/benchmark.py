@@ -31,6 +31,8 @@ class CustomBenchmark(Benchmark):
         data: The folder in which they are looked up next.
     """
 
+    file: Path
+
     def __init__(self, file: Path, data: Path) -> None:
         self.file = file
         self.description = description = Description.of(file)
