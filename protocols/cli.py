@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 VERBS = {
     "run": ("protocols.run", "train what is missing, evaluate, and write tables"),
+    "init": ("protocols.commands.init", "write a YAML protocol for a folder of labelled images"),
     "prepare": ("protocols.prepare", "make a data set ready from its publisher's files"),
     "check": ("protocols.check", "check a protocol's data, and count its images"),
     "profile": ("protocols.profile", "measure parameters, FLOPs, latency and memory"),
@@ -15,6 +16,11 @@ VERBS = {
     "tables": ("reports.tables", "write the tables of a results folder again"),
     "compare": ("reports.compare", "test whether one method is really better than another"),
     "report": ("reports.report", "write the figures and an HTML report"),
+    "ls": ("protocols.commands.ls", "list a folder's trainings and results by name"),
+    "rename": ("protocols.commands.rename", "give a run another name"),
+    "share": ("protocols.commands.share", "write checkpoints without their frozen pretrained weights"),
+    "merge": ("protocols.commands.merge", "join output folders"),
+    "reproduce": ("protocols.commands.reproduce", "print the command that gives a row again"),
 }
 
 
