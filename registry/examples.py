@@ -66,7 +66,7 @@ def examples_path(out: Path, identity: str) -> Path:
 
 def selection_path(out: Path, table_key: str, shots: int, name: str) -> Path:
     """Returns the file that holds the selection of that name, among one table's episodes at that K."""
-    return out / "examples" / f"chosen-{table_key}-{shots}shot-{name}.json"
+    return out / "selections" / f"{table_key}-{shots}shot-{name}.json"
 
 
 def shared_indices(counts: tuple[Counts, ...]) -> list[int]:

@@ -54,7 +54,7 @@ def pictures(
         per_class: Whether to pick at most one episode of each class.
         table: The main table that holds the runs, if several do.
         shots: K; by default, the first run's smallest.
-        files: The protocol's YAML file, and the methods' Python files, where they are the user's own.
+        files: The protocol's YAML file, and the methods' Python files, if the user's own have moved.
         figure: The end of the figure's name; by default, the pick.
         **options: `data`, `folds` and `device`, as `run` takes them.
     """
@@ -138,9 +138,9 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
     parser.add_argument("--per-class", action="store_true", help="pick at most one episode of each class")
     parser.add_argument("--table", metavar="NAME", help="the main table of the runs, if several hold them")
     parser.add_argument("--shots", type=int, metavar="K", help="(default: the first run's smallest)")
-    parser.add_argument("--files", metavar="FILE", help="your protocol's YAML file and methods' .py files", **MANY)
+    parser.add_argument("--files", metavar="FILE", help="your YAML and .py files, if they have moved", **MANY)
     parser.add_argument("--figure", metavar="NAME", help="the end of the figure's name (default: the pick)")
-    add_options(parser, OPTIONS, folds="pick from these folds only")
+    add_options(parser, OPTIONS, folds="pick from these folds only", data="the data's folder, if it has moved")
     return run_command(parser, argv, lambda **given: print(f"Figure: {pictures(**given)} and .pdf"))
 
 

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from protocols.episodes.protocol import NAME
 from protocols.experiment import jobs_for
 from protocols.jobs.job import Job
 from protocols.options import Options
+from protocols.outputs.inputs import Inputs
+from protocols.outputs.reproduction import settings_of
 from registry import METHODS, UserError
 from registry.results import Result
 
@@ -16,29 +17,24 @@ def job_of(result: Result, files: Sequence[str], options: Options) -> Job:
 
     Args:
         result: Its file says how it was run.
-        files: What that leaves out: the YAML file of the user's protocol, and the Python files of the user's methods.
-        options: Give the data, the output folder and the device.
+        files: The user's YAML and Python files, in place of those that the folder has recorded.
+        options: Give the output folder, the device, and the data if that has moved.
     """
-    model, facts = result.model, result.protocol
+    model, facts, inputs = result.model, result.protocol, Inputs.find(options.out, result.identity)
     title = f"{model.name or model.title} on {facts.name}, fold {facts.fold}"
     if model.origin == "outside":
         raise UserError(f"{title} was scored from masks, so there is no model to run. Leave it out.")
-    for file in (file for file in files if file.endswith(".py")):
+    plugins = [file for file in files if file.endswith(".py")]
+    for file in filter(None, plugins or [inputs.method_file]):
         METHODS.add_file(Path(file))
-    own = [file for file in files if not file.endswith(".py")]
-    if model.method not in METHODS.entries or (facts.definition and len(own) != 1):
+    own = next((file for file in files if file not in plugins), inputs.protocol_file)
+    if model.method not in METHODS.entries or (facts.definition and not own):
         raise UserError(f"{title} needs your method's .py file or your protocol's YAML file. Give them as --files.")
-    ending = facts.name[len(match[1]) :] if (match := NAME.fullmatch(facts.name)) else ""
-    rules = {
-        f"protocol.{key}": rule for key, rule in facts.changes.items() if f"test.protocol.{key}" not in model.changes
-    }
-    # A checkpoint of ours brings the settings that it was trained with.
-    changes = {
-        key: value for key, value in model.changes.items() if not (model.checkpoint and key.startswith("train."))
-    }
+    weights = options.out / inputs.weights
     scored = {
-        "settings": rules | changes,
-        "checkpoint": model.checkpoint or None,
+        "data": options.data if "data" in options.model_fields_set else inputs.data or options.data,
+        "settings": settings_of(result, weights),
+        "checkpoint": (str(weights) if inputs.weights else model.checkpoint) if model.checkpoint else None,
         "folds": [facts.fold],
         "seeds": [facts.seed],
         "train_seeds": [model.train_seed],
@@ -47,7 +43,7 @@ def job_of(result: Result, files: Sequence[str], options: Options) -> Job:
         "precision": result.provenance.precision,
         "changed_code": "reuse",
     }
-    protocol = own[0] + ending if facts.definition else facts.name
+    protocol = own + facts.name.removeprefix(facts.benchmark) if facts.definition else facts.name
     # A method that does not train records no recipe, though its settings may come from one.
     for recipe in [model.recipe] if model.recipe else ["paper", "quick"]:
         (job,) = jobs_for([model.method], [protocol], Options.parse(dict(options) | scored | {"recipe": recipe}))

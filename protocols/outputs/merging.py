@@ -15,7 +15,7 @@ from protocols.outputs.names import NAMES_LOCK, conflict, write_name
 from protocols.outputs.runs import RESULTS, Run, group_results, read_files, unfinished_trainings
 from registry import UserError
 from registry.episodes import EpisodeList
-from registry.examples import Examples
+from registry.examples import Examples, Selection
 from registry.invocations import Invocation
 from registry.profiles import Profile
 from registry.results import Result
@@ -24,6 +24,7 @@ from registry.studies import StudyRun
 
 COPIED: dict[str, type[Stored]] = {
     "episodes": EpisodeList, "examples": Examples, "inputs": Inputs, "profiles": Profile, "studies": StudyRun,
+    "selections": Selection,
 }  # fmt: skip
 """Records whose file name identifies them. Two of one name differ at most in dates, timings and paths."""
 

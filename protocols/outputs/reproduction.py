@@ -63,7 +63,7 @@ def _command(out: Path, result: Result) -> Command:
         words += [f"--name={model.name}"] * bool(model.name)
     words += ["--protocol", protocol, "--episodes", str(len(result.counts))]
     words += ["--data", _shown(inputs.data)] if inputs.data and facts.data != "generated" else []
-    return Command(tuple(words), tuple(_settings(result, out / inputs.weights).items()), tuple(missing))
+    return Command(tuple(words), tuple(settings_of(result, out / inputs.weights).items()), tuple(missing))
 
 
 def _weight_flags(out: Path, result: Result, inputs: Inputs) -> list[str]:
@@ -80,7 +80,7 @@ def _weight_flags(out: Path, result: Result, inputs: Inputs) -> list[str]:
     return ["--checkpoint", template if same else path, *reuse]
 
 
-def _settings(result: Result, weights: Path) -> dict[str, Any]:
+def settings_of(result: Result, weights: Path) -> dict[str, Any]:
     """Returns the `--set` pairs. A rule that only the training followed is set back for the test."""
     model, facts, settings = result.model, result.protocol, dict(result.model.changes)
     if model.origin == "checkpoint":  # the file brings its training

@@ -59,14 +59,14 @@ def test_picks_by_hand():
 def test_the_chosen_episodes_are_predicted_by_the_models_that_were_scored(bench, capsys):
     rules = {"test.protocol.sampler": "class"}
     scored = [*bench.run("baseline", rules), *bench.run("proto", rules | {"size": 48})]
-    argv = [str(bench.out), "baseline", "proto", "--data", str(bench.data)]
+    argv = [str(bench.out), "baseline", "proto"]
     assert main([*argv, "--numbers", "11", "7"]) == 0
     for each in scored:
         saved = Examples.load(bench.out / f"examples/{each.identity}.json").episodes
         for number in (11, 7):
             found, truth = unpack(saved[number].found) == 1, unpack(saved[number].truth) == 1
             assert 100 * (found & truth).sum() / (found | truth).sum() == pytest.approx(each.counts[number].iou, abs=2)
-    (file,) = bench.out.glob("examples/chosen-*")
+    (file,) = bench.out.glob("selections/*")
     assert Selection.load(file).rows == {"Baseline": (scored[0].identity,) * 2, "Prototype": (scored[1].identity,) * 2}
     name = "isaid-sampler_class-1shot-chosen-numbers"
     assert (bench.out / f"figures/{name}.pdf").exists()
