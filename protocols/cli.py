@@ -16,6 +16,7 @@ VERBS = {
     "tables": ("reports.tables", "write the tables of a results folder again"),
     "compare": ("reports.compare", "test whether one method is really better than another"),
     "report": ("reports.report", "write the figures and an HTML report"),
+    "pictures": ("protocols.commands.pictures", "draw chosen episodes, such as where A beats B by most"),
     "ls": ("protocols.commands.ls", "list a folder's trainings and results by name"),
     "rename": ("protocols.commands.rename", "give a run another name"),
     "share": ("protocols.commands.share", "write checkpoints without their frozen pretrained weights"),

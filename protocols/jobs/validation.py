@@ -29,8 +29,8 @@ def validation_of(job: Job, stage: Stage, method: Method, hardware: Hardware) ->
             "or --set train.validate_on=test to watch the test classes, which then choose nothing."
         )
     episodes = job.lists[0].episodes[: stage.validate_episodes or (None if chooses else WATCHED_EPISODES)]
-    classes = "held-out" if protocol.validate else "test"
-    return Validation(partial(_miou, method, job, hardware), episodes, classes, chooses)
+    miou = partial(_miou, method, job, hardware)
+    return Validation(miou, episodes, "held-out" if protocol.validate else "test", chooses)
 
 
 def _miou(method: Method, job: Job, hardware: Hardware, episodes: tuple[Episode, ...]) -> float:

@@ -30,7 +30,7 @@ def accelerate(network: Network) -> Network:
         if isinstance(module, _Conv2d):
             module.counts_changes = built_in
     if network.inner_products is Network.inner_products:
-        network.inner_products = _inner_products  # type: ignore[method-assign,assignment]
+        network.inner_products = _inner_products  # type: ignore[method-assign]
     return network
 
 
@@ -90,8 +90,8 @@ class _Conv2d(nn.Conv2d):
 
     def _state(self, norm: Any) -> object:
         """Returns a value that changes with the weights, or None if getting one would wait for the device."""
-        tensors = [*self._parameters.values(), *norm._parameters.values(), *norm._buffers.values()]
-        tensors = [tensor for tensor in tensors if tensor is not None]
+        slots = [*self._parameters.values(), *norm._parameters.values(), *norm._buffers.values()]
+        tensors = [tensor for tensor in slots if tensor is not None]
         if self.counts_changes and not any(tensor.requires_grad or tensor.is_inference() for tensor in tensors):
             return [(tensor.data_ptr(), tensor._version) for tensor in tensors]
         if not self.weight.is_cpu:

@@ -1,4 +1,4 @@
-"""Charts of scores: by class, over a study's setting, and against cost."""
+"""Charts of scores: by class, in training, over a study's setting, and against cost."""
 
 import textwrap
 from collections import defaultdict
@@ -14,6 +14,7 @@ from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
 from registry.profiles import Profile
+from registry.results import Result
 from reports.frame import class_frame
 from reports.tabular.costs import is_profile_of, latest_profiles
 from reports.tabular.measures import Measure
@@ -45,6 +46,32 @@ def class_chart(rows: Sequence[Row], shots: int) -> Figure:
         axes.set(ylabel="IoU (%)", xlim=(-0.6, len(class_ids) - 0.4))
     title = f"The best {MAX_ROWS} of {len(scores)} rows" if len(scores) > MAX_ROWS else None
     _legend(figure, bars, shown, title)
+    return figure
+
+
+def training_chart(results: Sequence[Result]) -> Figure:
+    """Returns each stage's loss and validation scores, a line for each result. A ring marks the step that is kept."""
+    trainings = [result.model.curves for result in results]
+    stages = dict.fromkeys(stage for training in trainings for stage in training)
+    panels = [(stage, kind) for stage in stages for kind in ("loss", "miou")]
+    panels = [(stage, kind) for stage, kind in panels if any(getattr(t.get(stage), kind, ()) for t in trainings)]
+    figure, lines = Figure((min(WIDTH, 3.3 * len(panels)), 2.3), layout="constrained"), {}
+    for axes, (stage, kind) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        for number, (result, training) in enumerate(zip(results, trainings, strict=True)):
+            if not (points := dict(getattr(training.get(stage), kind, ()))):
+                continue
+            curves, colour, name = training[stage], f"C{number}", f"Fold {result.protocol.fold}"
+            name += f", training seed {result.model.train_seed}" if result.model.train_seed else ""
+            (lines[name],) = axes.plot(
+                list(points), list(points.values()), color=colour, marker="." if kind == "miou" else ""
+            )
+            axes.set(xlabel=f"Step ({stage})" if len(stages) > 1 else "Step", ylabel="Loss")
+            if kind == "miou":
+                axes.set_ylabel(f"mIoU (%), {curves.classes} classes")
+                axes.plot(
+                    curves.chosen_step, points.get(curves.chosen_step, np.nan), "o", color=colour, mfc="none", ms=9
+                )
+    _legend(figure, list(lines.values()), list(lines))
     return figure
 
 

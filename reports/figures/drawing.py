@@ -16,7 +16,7 @@ from registry.results import Result
 from registry.storage import Stored, slug
 from reports.figures import charts, pictures
 from reports.folder import Folder
-from reports.frame import table_key
+from reports.frame import sorted_by, table_key
 from reports.output import locked_output
 from reports.tabular.comparison import describe_data, rows_by_table
 from reports.tabular.rows import Row, row_name
@@ -110,8 +110,21 @@ def _result_figures(folder: Folder) -> Iterator[Drawing]:
             if pairs := charts.profiled_rows(shortened(rows), shots, folder.profiles):
                 cost = partial(charts.cost_chart, pairs, shots)
                 yield Drawing(f"{name}-cost", f"Accuracy against cost {where}.", cost, chief=True)
+            yield from _training_figures(shortened(rows), shots, name, where)
             yield from _chosen_figures(folder, table, rows, shots, where)
             yield from _episode_figures(folder, shortened(rows), shortened(main), shots, name, where)
+
+
+def _training_figures(rows: Sequence[Row], shots: int, name: str, where: str) -> Iterator[Drawing]:
+    """Yields the curves of each row whose trainings recorded any. Rows that share their weights share a figure."""
+    drawn = set[str]()
+    for row in rows:
+        trained = {result.model.weights_hash: result for result in row.with_shots(shots) if result.model.curves}
+        if trained.keys() - drawn:
+            drawn |= trained.keys()
+            results = sorted_by(list(trained.values()), "fold", "train_seed")
+            stem = f"{name}-{slug(results[0].model.method)}-{results[0].identity[:6]}-training"
+            yield Drawing(stem, f"Training of {row_name(row, rows)} {where}.", partial(charts.training_chart, results))
 
 
 def _chosen_figures(folder: Folder, table: str, rows: Sequence[Row], shots: int, where: str) -> Iterator[Drawing]:

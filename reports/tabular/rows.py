@@ -237,7 +237,8 @@ def _notes(result: Result) -> Iterable[str]:
     if model.trained_code:
         yield "Trained by an earlier version of the method's code."
     if model.changes.get("protocol.checkpoint") == "best":
-        yield "Checkpoint chosen on the test episodes."
+        kind = "held-out episodes that it is scored on" if result.protocol.validation else "test episodes"
+        yield f"Checkpoint chosen on the {kind}."
     if {"protocol.novel_images", "protocol.train_list"} & model.changes.keys():
         yield "Another filter on training images than the benchmark's."
     if result.provenance.precision not in ("fp32", "unknown"):

@@ -29,6 +29,7 @@ STORED = ROOT / "tests" / "stored"
         (Progress, "progress-1"),
         (ResumeState, "position-1"),
         (Examples, "examples-1"),
+        (CheckpointMeta, "header-2"),
     ],
 )
 def test_earlier_formats_open_whole(kind, name):
@@ -41,6 +42,8 @@ def test_earlier_formats_open_whole(kind, name):
     ("kind", "name"),
     [
         (Result, "result-3"),
+        (CheckpointMeta, "header-3"),
+        (ResumeState, "position-2"),
         (Inputs, "inputs-1"),
         (Progress, "progress-2"),
         (Profile, "profile-1"),

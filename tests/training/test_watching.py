@@ -9,6 +9,8 @@ from protocols.checkpoints import CheckpointMeta
 from protocols.training import estimate, loggers
 from protocols.training.trainer import Trainer
 from registry.curves import thinned
+from reports.figures.charts import training_chart
+from reports.report import write_report
 from tests.tools import read_csv
 from tests.training.test_steps import CPU, Hardware, trainer_of
 
@@ -129,3 +131,15 @@ def test_the_estimate_counts_cached_images_once_and_the_optimiser_once_a_step(be
         real.train_step(batch)
     assert clock[0] == 68 + 3 * 30
     assert estimated == pytest.approx(clock[0], rel=0.15)
+
+
+def test_the_report_draws_the_curves_and_says_what_chose_the_checkpoint(bench):
+    (result,) = bench.run("baseline", WATCHED | {"protocol.checkpoint": "best"}, validation=True)
+    curves = result.model.curves["episodic"]
+    loss, scores = ([line.get_xydata().tolist() for line in axes.lines] for axes in training_chart([result]).axes)
+    assert loss == [[list(point) for point in curves.loss]]
+    assert scores == [[list(point) for point in curves.miou], [[curves.chosen_step, result.scores.miou]]]
+    write_report(bench.out)
+    page = (bench.out / "report.html").read_text("utf-8")
+    assert "<figcaption>Training of Baseline" in page
+    assert "chosen on the held-out episodes that it is scored on" in page
