@@ -1,4 +1,8 @@
-"""Reads every file of a protocol's data, says how its masks are read, and counts each class and fold."""
+"""Checks a protocol's data or a method.
+
+With --protocol, it reads every file, says how the masks are read, and counts each class and fold. With --method, it
+holds the method to the contract, with random weights and generated episodes.
+"""
 
 import json
 import sys
@@ -7,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from protocols.arguments import add_options, new_parser, run_command
+from protocols.arguments import MANY, add_options, new_parser, run_command
 from protocols.options import Options
 from registry import IGNORE
 from registry.errors import NoData, UserError
@@ -168,7 +172,42 @@ def _write_overlays(fold: "Fold", folder: Path) -> None:
             write_image(folder / f"{name}.png", np.vstack(rows))
 
 
-def _command(json_file: Path | None = None, **arguments: Any) -> None:
+def check_methods(methods: Sequence[str], settings: Mapping[str, Any]) -> None:
+    """Prints whether each method keeps each rule of the contract, and how to mend it where it does not.
+
+    Args:
+        methods: Registered names, or Python files.
+        settings: As `run` takes them.
+
+    Raises:
+        UserError: If a rule is broken.
+    """
+    from protocols.experiment import check_known, method_names
+
+    names, broken = method_names(methods), []
+
+    from protocols.jobs.method_check import check_method
+
+    for name in names:
+        print(f"{name}:")
+        for rule, fault in check_method(name, settings, lambda config: check_known(settings, [config])):
+            print(f"  BROKEN  {rule}.\n          {fault}" if fault else f"  ok      {rule}.", flush=True)
+            if fault:
+                broken.append(name)
+    if broken:
+        raise UserError(f"The contract is broken by {', '.join(dict.fromkeys(broken))}. Mend what is marked above.")
+
+
+def _command(methods: Sequence[str] = (), **arguments: Any) -> None:
+    if not methods:
+        _check_data(**arguments)
+    elif others := sorted(arguments.keys() - {"settings"}):
+        raise UserError(f"--{others[0].removesuffix('_file')} is for checking data. Drop it, or give --protocol.")
+    else:
+        check_methods(methods, arguments.get("settings", {}))
+
+
+def _check_data(json_file: Path | None = None, **arguments: Any) -> None:
     if json_file and json_file.is_file() and json_file.read_bytes()[:19] not in (b"", b'{\n "fssbench_check"'):
         raise UserError(f"{json_file} is not from an earlier check, and would be lost. Give another file as --json.")
     checked = check(**arguments)
@@ -182,10 +221,13 @@ def _command(json_file: Path | None = None, **arguments: Any) -> None:
 def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.check") -> int:
     """The command line."""
     parser = new_parser(program, __doc__)
-    parser.add_argument("--protocol", required=True, metavar="NAME", help="such as isaid-1shot, or a YAML file")
+    subject = parser.add_mutually_exclusive_group(required=True)
+    subject.add_argument("--protocol", metavar="NAME", help="such as isaid-1shot, or a YAML file")
+    subject.add_argument("--method", dest="methods", **MANY, metavar="NAME", help="names, or .py files")
     parser.add_argument("--overlays", metavar="FOLDER", help="draw each class's masks, boxes and scribbles there")
     parser.add_argument("--json", dest="json_file", type=Path, metavar="FILE", help="also write the counts there")
-    add_options(parser, OPTIONS, settings="a rule (protocol.min_area=1)", folds="the folds to show (default: all)")
+    settings = "a rule (protocol.min_area=1), or a method's setting (size=224)"
+    add_options(parser, OPTIONS, settings=settings, folds="the folds to show (default: all)")
     return run_command(parser, argv, _command)
 
 

@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 from registry.errors import UserError, unknown
 from registry.fingerprint import OPENED_ON_IMPORT, ROOT, is_built_in, our_sources, own_sources
 from registry.opened_files import watching
+from registry.pretrained_loads import LOADED_ON_IMPORT, noting_loads
 
 Class = TypeVar("Class", bound=type)
 
@@ -118,8 +119,9 @@ class Registry:
         if module in sys.modules or module.startswith(f"{self.package}."):
             yield
             return
-        with watching() as files:
+        with watching() as files, noting_loads() as loads:
             yield
+        LOADED_ON_IMPORT[module] = loads
         OPENED_ON_IMPORT.setdefault(module.partition(".")[0], set()).update(files)
 
     def _import(self, entry: Entry) -> None:

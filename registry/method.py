@@ -126,6 +126,9 @@ class Method(Network):
         title: Its name in tables; by default, the registered name.
         parts: Multi-class networks to train before the method, by the name of the stage that trains each. See `adopt`.
         frozen_encode: Whether `encode` gives the same output throughout training, so that it may be cached there too.
+        adapts: Whether `segment` takes gradient steps or changes the method in evaluation. It then gets one episode at
+            a time, with gradients on and torch's generators seeded, and its parameters and buffers are restored after
+            each. The harness sets this for a plug-in that it sees doing so.
         wants_class_names: Whether it is told each episode's class by name. Tables mark such a method.
         wants_sizes: Whether the features of every step after `encode` also hold `size`, `(N, 2)` int64: the height and
             width of each image in the frame, without its padding.
@@ -134,6 +137,7 @@ class Method(Network):
     title: ClassVar[str] = ""
     parts: ClassVar[Mapping[str, type[Segmenter]]] = {}
     frozen_encode: bool = False
+    adapts: bool = False
     wants_class_names: bool = False
     wants_sizes: bool = False
 

@@ -5,8 +5,9 @@ Letters used throughout: `B` episodes, `K` shots, `U` unlabelled images, `N` ima
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -35,13 +36,18 @@ class NetworkSettings(Record):
     size: int = Field(256, ge=32, le=2048)
     normalisation: Literal["weights", "imagenet"] = "weights"
 
+    def other(self, backbone: str, weights: str = "pretrained") -> "NetworkSettings":
+        """Returns the settings of a further pretrained network of the same method. It is random if this one is."""
+        weights = "random" if self.weights == "random" else weights
+        return NetworkSettings(backbone=backbone, weights=weights, size=self.size, normalisation=self.normalisation)
+
 
 @dataclass(frozen=True)
 class Task:
     """The facts about a run that a network's constructor needs.
 
     Attributes:
-        shots: K, the supports in an episode.
+        shots: K, the supports in an episode: the stage's while it trains, and the protocol's when it is scored.
         base_classes: How many classes it is trained on.
     """
 
@@ -56,9 +62,13 @@ class Encoder(nn.Module, ABC):
     def load_pretrained(self) -> None:
         """Loads the weights that the settings name, or raises `UserError`."""
 
+    def files(self) -> Iterable[Path]:
+        """Returns the files that decide its weights, beyond those that a setting names. They identify a plug-in."""
+        return ()
+
 
 class Network(nn.Module, ABC):
-    """A module with settings and an input frame. Its constructor reads no file and downloads nothing.
+    """A module with settings and an input frame. Its constructor loads no weights.
 
     Attributes:
         Settings: The record class of its settings.

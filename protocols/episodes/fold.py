@@ -117,22 +117,41 @@ class Fold:
     @cached_property
     def train_pools(self) -> Sampler:
         """A sampler over the training images of the base classes, not yet checked for having any class to draw."""
+        return self._train_pools(self.protocol.shots)
+
+    def _train_pools(self, shots: int) -> Sampler:
         protocol, rules = self.protocol, self.protocol.source.rules
         areas = {name: protocol.train.areas[name] for name in self.training_images}
         if rules.novel_images == "remove":
             areas = {name: present for name, present in areas.items() if present.keys().isdisjoint(self.novel)}
-        return Sampler(areas, self.base, protocol.shots, rules)
+        return Sampler(areas, self.base, shots, rules)
 
     @property
     def train_sampler(self) -> Sampler:
-        """The sampler of training episodes. Base classes with too few images are left out."""
+        """The sampler of training episodes with the protocol's K."""
+        return self.train_sampler_for(None)
+
+    def train_sampler_for(self, shots: int | None) -> Sampler:
+        """Returns the sampler of training episodes with that K, or with the protocol's if it is None.
+
+        Base classes with too few images are left out.
+        """
         protocol = self.protocol
-        if not self.train_pools.classes:
+        sampler = self._train_pools(shots) if shots and shots != protocol.shots else self.train_pools
+        if not sampler.classes:
             raise UserError(
-                f"No base class of {self} has the {protocol.shots + 1} training images that an episode needs in "
+                f"No base class of {self} has the {sampler.shots + 1} training images that an episode needs in "
                 f"{protocol.train.split.folder}. Add images, use fewer shots, or choose a method that does not train."
             )
-        return self.train_pools
+        return sampler
+
+    def trained_as(self, shots: int | None) -> str:
+        """Returns the name of the protocol whose training episodes have that K, or this protocol's if it is None."""
+        return f"{self.protocol.source.name}-{shots or self.protocol.shots}shot"
+
+    def purpose(self, shots: int | None) -> str:
+        """Returns what a checkpoint that is trained on those episodes records as its purpose."""
+        return self.trained_as(shots) + (" with --validate" if self.protocol.validate else "")
 
     @property
     def seen_classes(self) -> tuple[tuple[str, str], ...]:

@@ -52,8 +52,6 @@ class ProtocolData:
         self.rules, self.data, self.validate = self.benchmark.rules, data, validate
         self.dense_name = f"{benchmark.name}-{self.shots}shot"
         self.name = self.dense_name if self.supports == "dense" else f"{self.dense_name}-{self.supports}"
-        self.trained_as = f"{source.name}-{self.shots}shot"
-        self.purpose = f"{self.trained_as} with --validate" if validate else self.trained_as
 
         if fixed := sorted(test_overrides.keys() & {"folds", "holdout", "unpaired", *source.rules.TRAINING_ONLY}):
             raise UserError(f"protocol.{fixed[0]} cannot differ between training and test. Drop 'test.' before it.")

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from protocols.jobs.imported_checkpoint import import_checkpoint
 from protocols.jobs.job import Job, ModelSpec
 from protocols.runtime.acceleration import accelerate
 from registry import METHODS
-from registry.fingerprint import check_imported
+from registry.fingerprint import check_imported, is_built_in
 from registry.method import Method
 from registry.network import Network, Task
+from registry.pretrained_loads import staying_random
 
 
 def build_model(model: ModelSpec, stage: StageConfig | None = None) -> Any:
@@ -26,7 +28,22 @@ def build_model(model: ModelSpec, stage: StageConfig | None = None) -> Any:
         cls, settings = cls if stage.episodic else cls.parts[stage.name], stage.settings
     base_classes = len(model.header.classes) if model.header else model.config.base_classes or model.base_classes
     torch.manual_seed(model.seed % 2**63)
-    return accelerate(cls(cls.Settings.parse(settings), Task(model.shots, base_classes)))
+    task = Task((stage and stage.shots) or model.shots, base_classes)
+    guarded = settings["weights"] == "random" and not (model.checkpoint or is_built_in(cls))
+    with staying_random(cls) if guarded else nullcontext():
+        network = cls(cls.Settings.parse(settings), task)
+    if model.config.adapts:
+        network.adapts = True
+    return accelerate(network)
+
+
+def for_validation(model: ModelSpec, stage: StageConfig, method: Method) -> Method:
+    """Returns the method that the stage is training, or a copy for the protocol's K if it is built for another."""
+    if method.task.shots == model.shots:
+        return method
+    tested = build_model(model, stage.model_copy(update={"stage": stage.stage.changed({"shots": None})}))
+    tested.load_state_dict(method.state_dict())
+    return tested
 
 
 def load_pretrained(network: Any) -> Any:

@@ -44,16 +44,18 @@ def stage_checkpoints(
         stages = stages | {stage.name: stage.stage.to_dict()}
         data_identity = [protocol.train.hash, fold.base, fold.novel, fold.held_out or fold.novel]
         identity: list[Any] = [TRAINING_REVISION, *data_identity, seed, previous]
-        identity += [stage.network, with_weights_digest(stage.non_default), stage.stage.non_defaults()]
+        # K counts below, whether the stage or the protocol gives it, so that tests at several K share a training.
+        schedule = {key: value for key, value in stage.stage.non_defaults().items() if key != "shots"}
+        identity += [stage.network, with_weights_digest(stage.non_default), schedule]
         if stage.episodic:
-            identity += [protocol.shots, rules.min_area, rules.sampler, rules.novel_images]
+            identity += [stage.shots or protocol.shots, rules.min_area, rules.sampler, rules.novel_images]
         if fold.training_copies:
             identity.append(fold.training_copies)
         identities = [identity]
         if stage.episodic and rules.checkpoint == "best":  # 0.2's digest also held a YAML file's name
             full = [*identity, selection_list.hash, *fold.test_identity[3:]]
             identities = [[part for part in full if not part or part != protocol.benchmark.definition], full]
-        name = slug(f"{protocol.trained_as if stage.episodic else protocol.source.name}-fold{fold.number}")
+        name = slug(f"{fold.trained_as(stage.shots) if stage.episodic else protocol.source.name}-fold{fold.number}")
         parent = _training_folder(options.out / "checkpoints" / slug(stage.network), name, [*map(digest, identities)])
         folder = _code_folder(parent, stage, options.changed_code)
         header = CheckpointMeta(
@@ -63,7 +65,7 @@ def stage_checkpoints(
             recipe=config.recipe,
             stages=stages,
             changes=changes | protocol.training_changes,
-            purpose=protocol.purpose,
+            purpose=fold.purpose(stage.shots),
             classes=fold.seen_classes,
             data_hash=protocol.train.hash,
             images=len(protocol.train.areas),
@@ -73,6 +75,12 @@ def stage_checkpoints(
         if not stage_dir.weights.exists():
             return
         previous = file_digest(stage_dir.weights)
+
+
+def trained_for(header: CheckpointMeta, fold: Fold) -> str:
+    """Returns a checkpoint's purpose, unless training for this fold's protocol would have given the same one."""
+    expected = {fold.purpose(stage.get("shots")) for stage in header.stages.values()} | {fold.purpose(None)}
+    return "" if header.purpose in expected else header.purpose
 
 
 def _training_folder(network: Path, name: str, digests: list[str]) -> Path:

@@ -52,6 +52,11 @@ class StageConfig(Record):
     non_default: dict[str, Any]
     stage: Stage
 
+    @property
+    def shots(self) -> int | None:
+        """K in its episodes, where the stage decides that and not the protocol."""
+        return self.stage.shots if self.episodic else None
+
 
 class MethodConfig(Record):
     """A method with every setting decided.
@@ -67,6 +72,7 @@ class MethodConfig(Record):
         changes: What the user changed, as the user would write it.
         valid_keys: Every key that `--set` takes for it.
         base_classes: How many base classes an imported checkpoint was built for.
+        adapts: Whether a plug-in was seen to adapt to a test episode.
     """
 
     method: str
@@ -79,6 +85,7 @@ class MethodConfig(Record):
     changes: dict[str, Any]
     valid_keys: tuple[str, ...]
     base_classes: int | None = None
+    adapts: bool = False
 
 
 def resolve_config(
@@ -131,15 +138,16 @@ def _resolve(
     name: str, context: RecipeContext, recipe_name: str, overrides: Mapping[str, Any], checkpoint: Checkpoint | None
 ) -> tuple[MethodConfig, dict[str, str]]:
     """Returns the config, and the digests of the files that it depends on; none if those could not all be found."""
-    from protocols.evaluation.plugin_checks import loaded_files
+    from protocols.evaluation.plugin_checks import check_any_shots, probe
     from protocols.jobs.imported_checkpoint import import_checkpoint
+    from protocols.pipeline.checks import checked_recipes
     from registry.method import Method
     from registry.network import Task
 
     method = METHODS.get(name)
     if not issubclass(method, Method):
         raise UserError(f"'{name}' is not a method: derive {method.__name__} from registry.method.Method.")
-    recipes, imported = method.recipes(context.benchmark, context.shots), None
+    recipes, imported = checked_recipes(method, context.benchmark, context.shots), None
     if isinstance(checkpoint, CheckpointMeta):
         recipe = Recipe(checkpoint.settings)
     elif checkpoint:
@@ -169,11 +177,10 @@ def _resolve(
     prefixes = ["train.", *(f"train.{stage}." for stage in stages)]
     train_keys = [prefix + key for prefix in prefixes for key in Stage.model_fields]
     base_classes = imported.base_classes if imported else None
-    plugin_files, all_ran = set[Path](), True
-    for variant in [] if is_built_in(method) else [settings] if scored == settings else [settings, scored]:
-        files, ran = loaded_files(method, variant, Task(context.shots, base_classes or 1))
-        plugin_files, all_ran = plugin_files | files, all_ran and ran
-    code = fingerprint_with(method, plugin_files)
+    task = Task(context.shots, base_classes or 1)
+    variants = [] if is_built_in(method) else [settings] if scored == settings else [settings, scored]
+    probes = [probe(method, variant, task, from_checkpoint=checkpoint is not None) for variant in variants]
+    code = fingerprint_with(method, {file for found in probes for file in found.files})
     config = MethodConfig(
         method=name,
         title=vars(method).get("title") or name,
@@ -189,8 +196,10 @@ def _resolve(
         changes=settings.changes_from(default) | changes | test_changes,
         valid_keys=(*fields, *(f"test.{key}" for key in fields), *train_keys),
         base_classes=base_classes,
+        adapts=any(found.adapts for found in probes),
     )
-    return config, code.sources | our_sources() if all_ran else {}
+    check_any_shots(method, settings, context.shots, {stage.shots for stage in config.stages if stage.shots})
+    return config, code.sources | our_sources() if all(found.ran for found in probes) else {}
 
 
 def _with_prefix(prefix: str, fields: Iterable[str], overrides: Mapping[str, Any]) -> dict[str, Any]:

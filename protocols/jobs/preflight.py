@@ -28,7 +28,7 @@ def preflight(jobs: Sequence[Job], hardware: Hardware) -> None:
     trainings: dict[str, dict[object, Job]] = defaultdict(dict)
     for job in jobs:
         if not job.trained:  # jobs that differ only in their test share one training
-            training = digest([job.fold.protocol.trained_as, [stage.to_dict() for stage in job.config.stages]])
+            training = digest([_trained_as(job), [stage.to_dict() for stage in job.config.stages]])
             trainings[training].setdefault(next(job.stage_checkpoints()).folder, job)
     for group in trainings.values():
         _log_estimate(list(group.values()), hardware)
@@ -41,6 +41,10 @@ def preflight(jobs: Sequence[Job], hardware: Hardware) -> None:
         if not built_in:
             with independence_checked(method.to(hardware.device), job.fold, job.lists[0].episodes, hardware):
                 pass
+
+
+def _trained_as(job: Job) -> str:
+    return job.fold.trained_as(job.config.stages[-1].shots)
 
 
 def _log_estimate(jobs: Sequence[Job], hardware: Hardware) -> None:
@@ -60,7 +64,7 @@ def _log_estimate(jobs: Sequence[Job], hardware: Hardware) -> None:
             seconds += left * config.stage.batch * _seconds_per_item(trainer) / distributed.WORLD_SIZE
     long = seconds > LONG_SECONDS and recipe != "quick"
     log(
-        f"Training {title} on {first.fold.protocol.trained_as} with recipe {recipe}: {steps:,} steps to go, about "
+        f"Training {title} on {_trained_as(first)} with recipe {recipe}: {steps:,} steps to go, about "
         f"{duration(seconds)} on {hardware.name}."
         + (" For a result in minutes, stop and use --recipe quick." if long else "")
     )

@@ -5,8 +5,9 @@ from dataclasses import replace
 from functools import partial
 
 from protocols.evaluation.evaluator import evaluate
-from protocols.jobs.build import build_model, load_pretrained, load_stages
+from protocols.jobs.build import build_model, for_validation, load_pretrained, load_stages
 from protocols.jobs.checkpoint_lookup import StageCheckpoint
+from protocols.jobs.config import StageConfig
 from protocols.jobs.examples import save_examples
 from protocols.jobs.job import Job
 from protocols.jobs.preflight import preflight
@@ -56,10 +57,10 @@ def _train(job: Job, stage_dir: StageCheckpoint, finished: Sequence[StageCheckpo
     fold, config, test_miou = job.fold, stage_dir.config, None
     if config.episodic:
         network = load_stages(job.model, finished, config)
-        if fold.train_sampler.scarce:
-            log(f"Left out of training on {fold}, for too few images: {fold.describe_scarce(fold.train_sampler)}.")
+        if (sampler := fold.train_sampler_for(config.shots)).scarce:
+            log(f"Left out of training on {fold}, for too few images: {fold.describe_scarce(sampler)}.")
         if fold.protocol.source.rules.checkpoint == "best":
-            test_miou = partial(_miou, network, job, hardware)
+            test_miou = partial(_miou, network, config, job, hardware)
     else:
         network = load_pretrained(build_model(job.model, config))
     dataset = train_dataset(network, fold, config.stage, job.train_seed)
@@ -72,6 +73,7 @@ def _train(job: Job, stage_dir: StageCheckpoint, finished: Sequence[StageCheckpo
     log(f"Saved {stage_dir.weights}")
 
 
-def _miou(method: Method, job: Job, hardware: Hardware) -> float:
+def _miou(method: Method, stage: StageConfig, job: Job, hardware: Hardware) -> float:
+    method = for_validation(job.model, stage, method).to(hardware.device)
     batches = evaluate(method, job.fold, job.lists[0].episodes, hardware)
     return score([outcome.counts for batch in batches for outcome in batch.values()]).miou

@@ -17,6 +17,7 @@ from protocols.evaluation.plugin_checks import independence_checked
 from protocols.evaluation.predictions import BatchOutput, margins
 from protocols.evaluation.results import provenance, save_result
 from protocols.jobs.build import load_job, weights_hash
+from protocols.jobs.checkpoint_lookup import trained_for
 from protocols.jobs.config import with_weights_digest
 from protocols.jobs.job import Job
 from protocols.runtime import distributed
@@ -162,7 +163,7 @@ def _model_facts(job: Job, method: Method) -> ModelFacts:
         trained_code=" ".join(trained for trained, current in codes if trained != current),
         train_data_hash=header.data_hash if header else "",
         train_images=header.images if header else 0,
-        trained_for=header.purpose if header and header.purpose != job.fold.protocol.purpose else "",
+        trained_for=trained_for(header, job.fold) if header else "",
         trained_on=stored.hardware if stored else "",
         train_seed=job.train_seed,
         encoder_weights=config.settings["weights"] if job.header else with_weights_digest(config.settings)["weights"],

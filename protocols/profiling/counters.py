@@ -19,12 +19,21 @@ def _attention_flops(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> in
     return 2 * query[0] * query[1] * query[2] * key[2] * (query[3] + value[3])
 
 
+def _attention_backward_flops(_: Any, query: Any, key: Any, value: Any, *__: Any, **___: Any) -> int:
+    """Returns the FLOPs of attention's gradients, which are two products for each of its own."""
+    return 2 * _attention_flops(query, key, value)
+
+
 def macs_by_component(network: nn.Module, work: Callable[[], object]) -> dict[str, int]:
     """Returns the multiply-accumulates of the products, convolutions and attention in `work`, by child module.
 
-    Element-wise work, norms and resizing are not counted, as is the custom. Products outside any child go to `other`.
+    Element-wise work, norms and resizing are not counted, as is the custom. Products outside any child go to `other`,
+    and so do the backward passes of a method that adapts.
     """
-    fused = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}  # torch counts it as nothing
+    fused = {  # torch counts these as nothing
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops,
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward_flops,
+    }
     counter, flops, owners = FlopCounterMode(display=False, custom_mapping=fused), Counter[str](), [OTHER]
 
     def attribute_flops() -> None:

@@ -54,7 +54,8 @@ class EpisodeDataset(TrainDataset):
     def __init__(self, method: Method, fold: Fold, stage: Stage, seed: int) -> None:
         super().__init__(method.frame, fold, stage, seed)
         self.loader = Loader(method, fold, self.augmentation)
-        self.images = len(fold.train_sampler.queries)
+        self.loader.sampler = fold.train_sampler_for(stage.shots)
+        self.images = len(self.loader.sampler.queries)
         self.unlabelled = method.unlabelled
         if stage.unlabelled is not None:
             self.unlabelled = replace(self.unlabelled, count=min(self.unlabelled.count, stage.unlabelled))

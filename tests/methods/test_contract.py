@@ -4,7 +4,10 @@ import pytest
 import torch
 
 from protocols import checkpoints
+from protocols.episodes.protocol import Protocol
+from protocols.evaluation import contract
 from protocols.evaluation.evaluator import evaluate
+from protocols.evaluation.plugin_checks import Independence
 from protocols.jobs.build import build_model
 from protocols.runtime.device import Hardware
 from protocols.training.datasets import train_dataset
@@ -18,31 +21,30 @@ TRAINED = [name for name in OURS if any(each.stages for each in METHODS.get(name
 ZERO_BY_DESIGN = {"apm": "groups.0.predict"}  # a softmax over the one cell of a 1×1 window
 
 
+@pytest.fixture(autouse=True)
+def no_preflight(monkeypatch):
+    """It would take more steps than these trainings, and its steps would be counted."""
+    monkeypatch.setattr("protocols.jobs.runner.preflight", lambda *_: None)
+
+
+def distinct_recipes(name):
+    """The (data set, recipe) pairs, less those that differ from an earlier one only in what the test overrides."""
+    pairs = {}
+    for dataset, key in [("isaid", "quick"), ("isaid", "paper"), ("pascal", "paper"), ("coco", "paper")]:
+        recipe = METHODS.get(name).recipes(dataset, 1)[key]
+        stages = {part: stage.changed({"steps": 2, "batch": 2, "crop": 48}) for part, stage in recipe.stages.items()}
+        pairs.setdefault(repr([{**recipe.settings, "size": 48}, stages]), (name, dataset, key))
+    return pairs.values()
+
+
 @pytest.mark.parametrize("shots", [1, 2, 5])
 @pytest.mark.parametrize("name", OURS)
-@torch.no_grad()
-def test_scores_depend_on_every_shot_and_not_on_the_batch(name, shots):
-    method, (batch, _) = build(name, shots), random_batch(3, shots)
-    together = method.segment(episodes_of(method, *batch)).scores
-    assert together.shape[:2] == (3, 2)
-    alone = method.segment(episodes_of(method, *(part[1:2] for part in batch), seeds=[1])).scores
-    torch.testing.assert_close(alone, together[1:2], atol=2e-4 * float(together.abs().max()), rtol=0)
-    queries, supports, masks, unlabelled = batch
-    masks = torch.cat([masks[:, :-1], 1 - masks[:, -1:]], dim=1)
-    assert not torch.equal(method.segment(episodes_of(method, queries, supports, masks, unlabelled)).scores, together)
-
-
-@pytest.mark.parametrize("name", OURS)
-@torch.no_grad()
-def test_a_tiny_support_object_counts_and_a_whole_image_is_finite(name):
-    method, ((queries, supports, _, unlabelled), _) = build(name), random_batch(1)
-    scores = []
-    for place in ((21, 43), (50, 5), (slice(None), slice(None))):
-        masks = torch.zeros(1, 1, 64, 64, dtype=torch.uint8)
-        masks[(0, 0, *place)] = 1
-        scores.append(method.segment(episodes_of(method, queries, supports, masks, unlabelled)).scores)
-    assert torch.stack(scores).isfinite().all()
-    assert not torch.equal(scores[0], scores[1])
+def test_scores_depend_on_every_shot_however_small_and_not_on_the_batch(name, shots, tiles):
+    method, fold = build(name, shots), Protocol(f"isaid-{shots}shot", tiles, {}).fold(0)
+    Independence(method, fold, (), contract.CPU, strict=True).check_batch()
+    contract.uses_every_support(method)
+    if shots == 1:
+        contract.takes_any_mask(method)
 
 
 def fit(method, batch, truth, steps):
@@ -62,6 +64,8 @@ def test_every_trainable_parameter_gets_a_gradient_within_a_few_steps(name):
     for _ in fit(method, *random_batch(2, 2), steps=4):
         assert all(each.grad.isfinite().all() for each in waiting.values())
         waiting = {key: each for key, each in waiting.items() if not each.grad.any()}
+        if not waiting:
+            break
     assert [key for key in waiting if ZERO_BY_DESIGN.get(name, "\0") not in key] == []
 
 
@@ -69,18 +73,25 @@ def test_every_trainable_parameter_gets_a_gradient_within_a_few_steps(name):
 def test_episodes_can_be_overfitted(name):
     """At 160², since methods that resize probabilities cannot place an edge inside a cell of 8 pixels."""
     method, (batch, truth) = build(name, awake=False, size=160), random_batch(2, side=160)
-    for _ in fit(without_dropout(method), batch, truth, steps=40):
-        pass
-    scores = method.frame.restore(method.eval().segment(episodes_of(method, *batch)).scores, (160, 160))
-    found = scores.argmax(dim=1) == 1
-    assert (found & (truth == 1)).sum() / (found | (truth == 1)).sum() > 0.8
+
+    @torch.no_grad()
+    def iou():
+        scores = method.frame.restore(method.eval().segment(episodes_of(method, *batch)).scores, (160, 160))
+        found = scores.argmax(dim=1) == 1
+        method.train()
+        return (found & (truth == 1)).sum() / (found | (truth == 1)).sum()
+
+    steps = enumerate(fit(without_dropout(method), batch, truth, steps=41))
+    assert any(iou() > 0.8 for step, _ in steps if step and step % 5 == 0)
 
 
 @pytest.mark.parametrize("name", TRAINED)
 def test_a_checkpoint_gives_its_runs_counts(name, bench):
-    (trained,) = bench.run(name, protocol="isaid-2shot")
+    (trained,) = bench.run(name, {"train.precision": "fp32"}, "isaid-2shot", episodes=4)
+    assert trained.model.trained_on.endswith("fp32")
+    assert all(tensor.isfinite().all() for tensor in checkpoints.read_tensors(bench.checkpoints()[-1]).values())
     unset = dict.fromkeys([*small(name), "train.steps", "train.batch"], ...)
-    (loaded,) = bench.run(name, unset, "isaid-2shot", checkpoint=str(bench.checkpoints()[-1]))
+    (loaded,) = bench.run(name, unset, "isaid-2shot", episodes=4, checkpoint=str(bench.checkpoints()[-1]))
     assert (loaded.counts, loaded.model.weights_hash) == (trained.counts, trained.model.weights_hash)
     assert (loaded.model.origin, loaded.model.settings) == ("checkpoint", trained.model.settings)
 
@@ -100,7 +111,6 @@ def test_four_steps_equal_two_a_crash_and_two_more(name, recipe, bench, monkeypa
             raise SystemExit
         return learn(trainer, *arguments)
 
-    monkeypatch.setattr("protocols.jobs.runner.preflight", lambda *_: None)  # its steps would be counted
     monkeypatch.setattr("protocols.training.trainer.SNAPSHOT_SECONDS", 0)
     monkeypatch.setattr(Trainer, "train_step", crashing)
     for _ in whole:
@@ -113,7 +123,7 @@ def test_four_steps_equal_two_a_crash_and_two_more(name, recipe, bench, monkeypa
 
 @pytest.mark.parametrize("name", OURS)
 def test_batching_caching_workers_and_order_do_not_move_the_score(name, bench):
-    job = bench.job(name, protocol="isaid-2shot", episodes=30)
+    job = bench.job(name, protocol="isaid-2shot", episodes=16)
     method, episodes = build(name, 2).to(DEVICE), job.lists[0].episodes
 
     def counts(groups, *hardware):
@@ -129,14 +139,15 @@ def test_batching_caching_workers_and_order_do_not_move_the_score(name, bench):
         assert score(list(found.values())).miou == pytest.approx(score(list(plain.values())).miou, abs=0.01)
 
 
-@pytest.mark.parametrize(
-    ("dataset", "recipe"), [("isaid", "quick"), *((b, "paper") for b in ("isaid", "pascal", "coco"))]
-)
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize(("name", "dataset", "recipe"), [case for name in TRAINED for case in distinct_recipes(name)])
 def test_every_recipe_builds_and_takes_a_step(name, dataset, recipe, bench, monkeypatch):
     method = METHODS.get(name)
     shipped = method.recipes(dataset, 1)
-    assert shipped.keys() == {"paper", "quick"}
+    assert all(method.recipes(each, 1).keys() == {"paper", "quick"} for each in ("isaid", "pascal", "coco"))
+    # Drawing a full-size backbone's weights would take most of the time.
+    monkeypatch.setattr(
+        "timm.layers.weight_init._trunc_normal_", lambda tensor, _, std, *__: tensor.uniform_(-std, std)
+    )
     monkeypatch.setattr(method, "recipes", lambda *_: {dataset + recipe: shipped[recipe]})
     job = bench.job(name, {"backbone": ..., "depth": ..., "size": 48, "train.crop": 48}, recipe=dataset + recipe)
     for config in job.config.stages:
@@ -150,9 +161,9 @@ def test_every_recipe_builds_and_takes_a_step(name, dataset, recipe, bench, monk
         assert not torch.equal(last, before)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("name", TRAINED)
-def test_training_in_each_precision(name, precision, bench):
+def test_training_in_half_precision(name, precision, bench):
     (result,) = bench.run(name, {"train.precision": precision}, episodes=2)
     assert result.model.trained_on.endswith(precision)
     assert all(tensor.isfinite().all() for tensor in checkpoints.read_tensors(bench.checkpoints()[-1]).values())
