@@ -59,15 +59,16 @@ def probe(cls: type[Method], settings: Any, task: Task, *, from_checkpoint: bool
         named += [folder / name for name in names for folder in (file.parent, Path())]
     random = settings.weights == "random" and not from_checkpoint
     guard = staying_random(cls) if random else nullcontext()
+    declared = set[Path]()  # kept apart from `files`, which drops what has only just been downloaded
     with guard, watching() as files, suppress(Exception), torch.random.fork_rng([]):  # the run itself reports any error
         files.update(named)
         method = cls(settings, task)
         for encoder in method.encoders():
-            files.update(encoder.files())
+            declared |= {file.resolve() for file in encoder.files() if file.is_file()}
             if random or not type(encoder).load_pretrained.__module__.startswith("methods.layers."):
                 encoder.load_pretrained()
         adapts, ran = _adapts(method), True
-    return Probe(files - {Path(settings.weights).resolve()}, ran, adapts)
+    return Probe((files | declared) - {Path(settings.weights).resolve()}, ran, adapts)
 
 
 def _adapts(method: Method) -> bool:

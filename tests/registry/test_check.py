@@ -42,7 +42,7 @@ def test_a_sound_method_keeps_every_rule(tmp_path, capsys):
             [
                 TRAINS,
                 "frozen_encode = True",
-                "def encode(self, images): return {'cells': super().encode(images)['cells'] * self.head.weight[0].data}",
+                "def encode(self, x): return {'cells': super().encode(x)['cells'] * self.head.weight[0].data}",
             ],
             "drop frozen_encode",
         ),
