@@ -107,6 +107,8 @@ def resolve_config(
     if (hit := cache.get()) and unchanged(hit["sources"]) and hit["neighbours"] == _neighbours(hit["sources"]):
         return MethodConfig.model_validate(hit["plan"])
 
+    import timm  # noqa: F401  before a plug-in does, whose import is watched and so takes far longer
+
     check_imported(METHODS.get(method))
     config, sources = _resolve(method, context, recipe, overrides, checkpoint)
     # An installed plug-in can move to other files, and a config can be edited, without changing these.
