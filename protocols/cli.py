@@ -8,7 +8,7 @@ VERBS = {
     "run": ("protocols.run", "train what is missing, evaluate, and write tables"),
     "init": ("protocols.commands.init", "write a YAML protocol for a folder of labelled images"),
     "prepare": ("protocols.prepare", "make a data set ready from its publisher's files"),
-    "check": ("protocols.check", "check a protocol's data, and count its images"),
+    "check": ("protocols.check", "check a protocol's data, or a method against the contract"),
     "profile": ("protocols.profile", "measure parameters, FLOPs, latency and memory"),
     "predict": ("protocols.predict", "segment your own images from a few labelled ones"),
     "export": ("protocols.export", "write a protocol's episodes for other code"),

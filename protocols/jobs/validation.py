@@ -3,6 +3,8 @@
 from functools import partial
 
 from protocols.evaluation.evaluator import evaluate
+from protocols.jobs.build import for_validation
+from protocols.jobs.config import StageConfig
 from protocols.jobs.job import Job
 from protocols.runtime.device import Hardware
 from protocols.training.loop import Validation
@@ -10,14 +12,13 @@ from registry import UserError
 from registry.episodes import Episode
 from registry.method import Method
 from registry.metrics import score
-from registry.recipes import Stage
 
 WATCHED_EPISODES = 200
 
 
-def validation_of(job: Job, stage: Stage, method: Method, hardware: Hardware) -> Validation | None:
+def validation_of(job: Job, config: StageConfig, method: Method, hardware: Hardware) -> Validation | None:
     """Returns the validation of an episodic stage, or None if the user asked for none."""
-    protocol = job.fold.protocol
+    protocol, stage = job.fold.protocol, config.stage
     chooses = protocol.source.rules.checkpoint == "best"
     if protocol.validate and stage.validate_on == "test":
         raise UserError("--validate never opens the test split, so it cannot take train.validate_on=test. Drop one.")
@@ -29,10 +30,11 @@ def validation_of(job: Job, stage: Stage, method: Method, hardware: Hardware) ->
             "or --set train.validate_on=test to watch the test classes, which then choose nothing."
         )
     episodes = job.lists[0].episodes[: stage.validate_episodes or (None if chooses else WATCHED_EPISODES)]
-    miou = partial(_miou, method, job, hardware)
+    miou = partial(_miou, method, config, job, hardware)
     return Validation(miou, episodes, "held-out" if protocol.validate else "test", chooses)
 
 
-def _miou(method: Method, job: Job, hardware: Hardware, episodes: tuple[Episode, ...]) -> float:
+def _miou(method: Method, config: StageConfig, job: Job, hardware: Hardware, episodes: tuple[Episode, ...]) -> float:
+    method = for_validation(job.model, config, method).to(hardware.device)
     batches = evaluate(method, job.fold, episodes, hardware)
     return score([outcome.counts for batch in batches for outcome in batch.values()]).miou

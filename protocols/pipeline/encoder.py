@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from protocols.pipeline.cache import FeatureCache
+from protocols.pipeline.checks import checked_features
 from protocols.pipeline.loader import EpisodeKeys, ImageKey, Sample
 from protocols.runtime.parallel import chunks
 from registry.method import Episodes, Features, Method, sent
@@ -126,7 +127,8 @@ class EpisodeEncoder:
         rows: dict[Hashable, Features] = {view: row for view in pixels if (row := self.cache.get(view)) is not None}
         for views in chunks([view for view in pixels if view not in rows], self.max_images):
             images = to_images([pixels[view] for view in self._filled(views)], self.device)
-            for view, row in zip(views, _unbatch(self.method.encode(images), len(views)), strict=True):
+            features = checked_features(self.method, "encode", self.method.encode(images), len(images))
+            for view, row in zip(views, _unbatch(features, len(views)), strict=True):
                 rows[view] = row
                 self.cache.put(view, row)
         return rows
@@ -152,6 +154,7 @@ class EpisodeEncoder:
             names = batch[0].inspected
             inspected = {name: to_device([sample.inspected[name] for sample in batch], self.device) for name in names}
             features = self.method.as_unlabelled(features, inspected)
+        features = checked_features(self.method, f"as_{keys[0].role}", features, len(keys))
         return dict(zip(keys, _unbatch(features | sizes, len(keys)), strict=True))
 
 
