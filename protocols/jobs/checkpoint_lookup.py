@@ -41,6 +41,7 @@ def stage_checkpoints(
     """
     protocol, rules = fold.protocol, fold.protocol.source.rules
     changes = {key: value for key, value in config.changes.items() if not key.startswith("test.")}
+    changes |= training_changes(config, fold)
     previous, stages = "", dict[str, Any]()
     for stage in config.stages:
         stages = stages | {stage.name: stage.stage.to_dict()}
@@ -58,7 +59,6 @@ def stage_checkpoints(
             full = [*identity, selection_list.hash, *fold.test_identity[3:]]
             if choosing := stage.stage.choosing:
                 full.append(choosing)
-                changes = changes | {f"train.{key}": value for key, value in choosing.items()}
             identities = [[part for part in full if not part or part != protocol.benchmark.definition], full]
         if stage.network in FIXED_MICRO_BATCH and config.recipe == "paper" and stage.stage.micro_batch is None:
             fields = stage.stage.non_defaults()
@@ -76,7 +76,7 @@ def stage_checkpoints(
             settings=stage.settings,
             recipe=config.recipe,
             stages=stages,
-            changes=changes | protocol.training_changes,
+            changes=changes,
             purpose=fold.purpose(stage.shots),
             classes=fold.seen_classes,
             data_hash=protocol.train.hash,
@@ -93,6 +93,13 @@ def trained_for(header: CheckpointMeta, fold: Fold) -> str:
     """Returns a checkpoint's purpose, unless training for this fold's protocol would have given the same one."""
     expected = {fold.purpose(stage.get("shots")) for stage in header.stages.values()} | {fold.purpose(None)}
     return "" if header.purpose in expected else header.purpose
+
+
+def training_changes(config: MethodConfig, fold: Fold) -> dict[str, Any]:
+    """Returns the rules of training that the user changed, and the settings by which its checkpoint is chosen."""
+    chosen = fold.protocol.source.rules.checkpoint == "best"
+    settings = (item for stage in config.stages if chosen and stage.episodic for item in stage.stage.choosing.items())
+    return {f"train.{key}": value for key, value in settings} | fold.protocol.training_changes
 
 
 def _training_folder(network: Path, name: str, digests: list[str]) -> Path:

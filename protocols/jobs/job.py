@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from protocols.checkpoints import CheckpointMeta
 from protocols.episodes.fold import Fold
 from protocols.evaluation.results import SCORING_REVISION, result_path
-from protocols.jobs.checkpoint_lookup import StageCheckpoint, stage_checkpoints
+from protocols.jobs.checkpoint_lookup import StageCheckpoint, stage_checkpoints, training_changes
 from protocols.jobs.config import MethodConfig, with_weights_digest
 from protocols.options import Options
 from registry.episodes import EpisodeList
@@ -79,9 +79,8 @@ class Job:
     @property
     def changes(self) -> dict[str, Any]:
         """The settings and the training rules that the user changed, for the training and for the test."""
-        protocol = self.fold.protocol
         if self.origin == "trained":
-            return self.config.changes | protocol.training_changes | protocol.test_only_changes
+            return self.config.changes | training_changes(self.config, self.fold) | self.fold.protocol.test_only_changes
         return (self.header.changes if self.header else {}) | self.config.changes
 
     @property
