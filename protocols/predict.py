@@ -58,7 +58,12 @@ def predict(
     return written
 
 
-def _command(**arguments: Any) -> None:
+def _command(label: Sequence[str] = (), **arguments: Any) -> None:
+    if label[1:]:
+        raise UserError(
+            f"--label is given {len(label)} times, but there is one target. Join its values, as in --label "
+            f"{'+'.join(label)}, or run once for each with an --out of its own."
+        )
     supports = [Support(image, mask) for image, mask in arguments.pop("support", ())]
     supports += [Support(image, scribble=strokes) for image, strokes in arguments.pop("scribble", ())]
     boxes = defaultdict(list)
@@ -68,7 +73,7 @@ def _command(**arguments: Any) -> None:
         except ValueError:
             raise UserError(f"--box {image} {' '.join(box)} needs four numbers after the image. Correct it.") from None
     supports += [Support(image, boxes=image_boxes) for image, image_boxes in boxes.items()]
-    written = predict(supports, **arguments)
+    written = predict(supports, label=label[0] if label else None, **arguments)
     print(f"{len(written):,} {'masks' if written[1:] else 'mask'} in {written[0].parent}, with overlays in overlays/.")
 
 
@@ -76,7 +81,13 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
     """Runs the command with these arguments, and returns its exit status."""
     parser = new_parser(program, __doc__)
     add, again = parser.add_argument, "; give it again for more"
-    add("--support", nargs=2, action="append", metavar=("IMAGE", "MASK"), help=f"a labelled image{again}")
+    add(
+        "--support",
+        nargs=2,
+        action="append",
+        metavar=("IMAGE", "MASK"),
+        help=f"an image and its labels{again}",
+    )
     add("--box", nargs=5, action="append", metavar=("IMAGE", "LEFT", "TOP", "RIGHT", "BOTTOM"), help=f"a box{again}")
     add("--scribble", nargs=2, action="append", metavar=("IMAGE", "STROKES"), help=f"strokes on the target{again}")
     add("--query", dest="queries", required=True, **MANY, metavar="PATH", help="images to segment, or folders of them")
@@ -85,9 +96,12 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
     add("--unlabelled", **MANY, metavar="PATH", help="more images with the target, for AgMTR")
     add(
         "--label",
+        action="append",
         metavar="VALUE",
-        help="the target's value in the masks: 3, 0,0,127, several joined by +, or any",
+        help="the target's value in the masks (3 or 0,0,127) or its class among shapes; several joined by +, or any",
     )
+    add("--class-key", metavar="NAME", help="the attribute with the class in VIA, GeoJSON and shapefiles, or none")
+    add("--lines", metavar="WIDTH", help="of the lines among shapes, in pixels, or fill if they are outlines")
     add("--tile", metavar="SIDE", help="tile side in pixels, or 0 for whole images (default: by the objects' size)")
     add("--overlap", metavar="SHARE", help="of neighbouring tiles (default: 0.25)")
     add("--crops", metavar="N", help="the most tiles to take from a large support (default: 5, or 1 with a checkpoint)")

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from protocols.benchmark import Benchmark, ExpectedCounts, Part, divide
 from protocols.benchmarks import pascal
-from protocols.data.coco_json import Instances, InstanceSplit
+from protocols.data.annotations.base import InstanceSplit
+from protocols.data.coco_json import Instances
 from protocols.data.downloads import release_tasks
 from protocols.data.layout import listed_pairs, locate, released_list, roots
 from protocols.data.preparation import PrepareTask
@@ -63,10 +64,10 @@ class Coco(Benchmark):
         file, images = _instances_file(folders, name), locate(folders, name, f"images/{name}")
         if file is None or images is None:
             raise NoData(f"No COCO in {data}: expected annotations/instances_{name}.json and {name}/. {HOW_TO_GET}")
-        instances = Instances(file)
+        instances = Instances(file, images)
         if unknown := [category for category in instances.categories if category not in NAMES]:
             raise UserError(f"{file} has the category '{unknown[0]}', which COCO lacks. Describe such data in YAML.")
-        return InstanceSplit("coco", images, instances.files(images, skip=skip), CLASSES, {}, instances)
+        return InstanceSplit("coco", images, instances.files(skip=skip), CLASSES, {}, instances)
 
 
 @BENCHMARKS.register("coco2pascal")

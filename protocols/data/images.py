@@ -20,6 +20,10 @@ if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit lies below that of 
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_SCENE_PIXELS)
 
 
+class NotPlain(UserError):
+    """An image that is not 8-bit grey or RGB, and so needs `rasters` to read it."""
+
+
 def read_image(path: Path, *, scene: bool = False, deep: bool = False, exif: bool = True) -> np.ndarray:
     """`(H, W, 3)` uint8 RGB. If `deep`, an image of more than 8 bits keeps its samples, and if grey its one band."""
     with opened(path, scene=scene, exif=exif) as image:
@@ -27,7 +31,7 @@ def read_image(path: Path, *, scene: bool = False, deep: bool = False, exif: boo
             image = image.convert("RGBA") if image.mode == "P" else image  # in one step, Pillow warns of transparency
             return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
     if not deep:
-        raise UserError(f"{path} has more than 8 bits a sample, which only predict supports. Convert it to 8 bits.")
+        raise NotPlain(f"{path} has more than 8 bits a sample, which this data set does not. Convert it to 8 bits.")
     return samples
 
 
@@ -64,7 +68,7 @@ def check_pixels(path: Path, count: float, *, scene: bool) -> None:
 
 def check_same_orientation(image: Path, labels: Path, remedy: str) -> None:
     """Refuses a pair that EXIF tags turn differently, unless its shape shows which way up the labels are."""
-    (turn, square), (other, _) = _orientation(image), _orientation(labels)
+    (turn, square), (other, _) = orientation(image), orientation(labels)
     if turn != other and (square or (turn > 4) == (other > 4)):
         raise UserError(
             f"An EXIF tag turns {image if turn > 1 else labels}, but not {labels if turn > 1 else image} in the same "
@@ -82,13 +86,13 @@ def opened(path: Path, *, scene: bool = False, exif: bool = True, labels: bool =
         exif: Whether the image is turned as its EXIF tag says.
         labels: Whether it is a mask, of which no frame and no no-data value may be lost.
     """
-    unsupported = "has many bands or deep samples, which only predict supports"
+    unsupported = "has many bands or deep samples, which are not supported here"
     try:
         with Image.open(path) as image:
             check_pixels(path, image.width * image.height, scene=scene)
             tags = getattr(image, "tag_v2", {})
             if tags.get(277, 1) > len(image.getbands()) and (labels or image.mode != "RGB"):
-                raise UserError(f"{path} {unsupported}. Save it with one or three bands of 8 bits.")
+                raise NotPlain(f"{path} {unsupported}. Save it with one or three bands of 8 bits.")
             if labels and (42113 in tags or getattr(image, "n_frames", 1) > 1):
                 raise UserError(
                     f"{path} has several pages or a no-data value. Save it as one page of class ids, or for a GeoTIFF "
@@ -105,11 +109,19 @@ def opened(path: Path, *, scene: bool = False, exif: bool = True, labels: bool =
         raise UserError(f"There is no file {path}. Check the path.") from None
     except (OSError, SyntaxError, ValueError) as error:
         if isinstance(error, Image.UnidentifiedImageError) and path.suffix.lower() in (".tif", ".tiff"):
-            raise UserError(f"{path} {unsupported}, or is damaged. Save it with one or three 8-bit bands.") from None
+            raise NotPlain(f"{path} {unsupported}, or is damaged. Save it with one or three 8-bit bands.") from None
         raise UserError(f"{path} cannot be read as an image ({error}). Replace it with a whole copy.") from None
 
 
-def _orientation(path: Path) -> tuple[int, bool]:
+def plain_size(path: Path, *, exif: bool = True) -> tuple[int, int] | None:
+    """Returns the height and width in a file's header; None for a TIFF, or if Pillow cannot read it."""
+    with suppress(OSError, SyntaxError, ValueError, Image.DecompressionBombError), Image.open(path) as image:
+        if image.format != "TIFF":  # the size of those is turned already in some releases of Pillow
+            return image.size if exif and orientation(path)[0] > 4 else (image.height, image.width)
+    return None
+
+
+def orientation(path: Path) -> tuple[int, bool]:
     """Returns the EXIF orientation, where 1 is upright and 5 to 8 swap the sides, and whether the image is square."""
     with suppress(OSError, SyntaxError, ValueError, Image.DecompressionBombError), Image.open(path) as image:
         turn = image.getexif().get(ExifTags.Base.Orientation, 1)

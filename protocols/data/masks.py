@@ -33,6 +33,7 @@ class Mask(NamedTuple):
         nodata: The value that the file declares to be no data.
         lossy: Whether the file is a JPEG.
         clear: `(H, W)` bool: the transparent pixels, if there are any.
+        merged: Whether the file has a band for each object.
     """
 
     pixels: np.ndarray
@@ -40,6 +41,7 @@ class Mask(NamedTuple):
     nodata: int | None = None
     lossy: bool = False
     clear: np.ndarray | None = None
+    merged: bool = False
 
     def values(self, indexed: bool | None = False, black: bool = False) -> np.ndarray:
         """Returns the `(H, W)` palette indices if `indexed`, else the values that a viewer shows.
@@ -59,9 +61,9 @@ class Mask(NamedTuple):
 def decode(path: Path, *, scene: bool = False, exif: bool = True) -> Mask:
     """Reads a grey, 16-bit, floating-point, palette or colour mask. The options are those of `images.opened`."""
     if find_spec("rasterio") and needs_rasterio(path):
-        samples, absent, palette, nodata = read_label_bands(path, scene=scene)
+        samples, absent, palette, nodata, merged = read_label_bands(path, scene=scene)
         samples[absent] = 0
-        mask = Mask(to_values(samples, path), _palette(palette, path))
+        mask = Mask(to_values(samples, path), _palette(palette, path), merged=merged)
         if nodata is None or not absent.any():
             return mask._replace(clear=absent if absent.any() else None)
         value = int(nodata) if 0 <= nodata < NO_DATA else NO_DATA

@@ -12,6 +12,7 @@ import numpy as np
 from protocols.data.images import check_same_orientation, read_image
 from protocols.data.label_map import LabelMap
 from protocols.data.masks import Colours, count_values, decode, read_binary, spell_value
+from protocols.data.stretch import Stretch
 from protocols.runtime.console import log_once
 from protocols.runtime.parallel import parallel_map
 from registry import IGNORE, UserError
@@ -19,6 +20,9 @@ from registry.storage import DiskCache, bulk_loading, digest, stamp
 
 INDEX_REVISION = 4
 """Raise it when a reader decodes the same file differently, so that kept indexes are made again."""
+
+CONVERTED = "converted "
+"""In a kept index, what precedes the digest of an image file that a `Stretch` converts."""
 
 SKIP_RULE = "--set protocol.unpaired=skip"
 EXIF_REMEDY = (
@@ -42,6 +46,7 @@ class Split:
         colours: The id of each mask colour.
         meaning: The id of each mask value, where the values are not simply those ids and colours.
         exif: Whether EXIF rotation is applied or ignored. `check` applies it, but refuses a pair that it turns apart.
+        stretch: How deep and many-band images become RGB. Without it they are refused.
     """
 
     dataset: str
@@ -51,6 +56,7 @@ class Split:
     colours: Colours
     meaning: LabelMap | None = field(default=None, kw_only=True)
     exif: Literal["apply", "ignore", "check"] = field(default="apply", kw_only=True)
+    stretch: Stretch | None = field(default=None, kw_only=True)
 
     @cached_property
     def label_map(self) -> LabelMap:
@@ -59,8 +65,9 @@ class Split:
 
     @property
     def reading(self) -> list[Any]:
-        """All that decides a sample's labels, apart from its files."""
-        return [type(self).__name__, list(self.classes.items()), str(self.label_map), self.exif]
+        """All that decides a sample's entry in the index, apart from its files."""
+        declared = self.stretch.reading.non_defaults().items() if self.stretch else ()
+        return [type(self).__name__, list(self.classes.items()), str(self.label_map), self.exif, *declared]
 
     def describe(self, label: int) -> str:
         """Says how the labels hold that class id, the background or what is ignored."""
@@ -69,7 +76,8 @@ class Split:
 
     def image(self, name: str) -> np.ndarray:
         """Returns `(H, W, 3)` uint8 RGB."""
-        return read_image(self.files[name][0], exif=self.exif != "ignore")
+        file = self.files[name][0]
+        return self.stretch.image(file) if self.stretch else read_image(file, exif=self.exif != "ignore")
 
     def labels(self, name: str) -> np.ndarray:
         """Returns `(H, W)` class ids; 255 is ignored."""
@@ -122,7 +130,7 @@ class Index:
     Attributes:
         split: The split.
         areas: For each name, in order, the pixels of each class that is present.
-        images: For each name, the digest of its image file.
+        images: For each name, the digest of its image file, and of the stretch if that applies to it.
         labels: For each name, the digest of its decoded labels.
         pixels: For each name, the digest of its decoded image, which a copy in another lossless format shares.
         others: For each name, its background pixels and its ignored pixels.
@@ -176,8 +184,11 @@ class Index:
         unpaired(list(misfits.values()), skip=skip, remedy="Replace the one that is wrong")
         with bulk_loading():
             keys = {name: key for name, key in keys.items() if name not in misfits}
-            areas, *rest = ({name: known[key][column] for name, key in keys.items()} for column in range(1, 6))
-            return cls(split, {name: dict(pairs) for name, pairs in areas.items()}, *rest)
+            areas, images, *rest = ({name: known[key][column] for name, key in keys.items()} for column in range(1, 6))
+            areas = {name: dict(pairs) for name, pairs in areas.items()}
+        if stretch := split.stretch:
+            images |= {name: digest([own, stretch.identity]) for name, own in images.items() if CONVERTED in own}
+        return cls(split, areas, images, *rest)
 
 
 def unpaired(problems: list[str], *, skip: bool, option: str = SKIP_RULE, remedy: str = "Add the missing file") -> None:
@@ -208,14 +219,17 @@ def count_classes(labels: np.ndarray, classes: Mapping[int, str], origin: Path) 
 
 def _inspect(split: Split, name: str) -> list[Any]:
     """Returns a sample's entries in the index, or only the description of its misfit."""
-    files, image, labels = split.files[name], split.image(name), split.labels(name)
-    if misfit := size_misfit(files, image.shape, labels.shape):
-        turned = split.exif == "check" and labels.shape == image.shape[1::-1]
+    files = split.files[name]
+    if split.stretch:
+        shape, pixels, converted = split.stretch.inspect(files[0])
+    else:
+        shape, pixels, converted = (image := split.image(name)).shape, digest(image.tobytes()), False
+    if misfit := size_misfit(files, shape, (labels := split.labels(name)).shape):
+        turned = split.exif == "check" and labels.shape == shape[1::-1]
         return [misfit + ", as when 'exif: ignore' is missing from the YAML file" * turned]
     if split.exif == "check":
         check_same_orientation(*files, EXIF_REMEDY)
     areas, labels_digest = split.summary(name, labels)
     others = [int(np.count_nonzero(labels == label)) for label in (0, IGNORE)]
-    pixels = digest(image.tobytes())
     file = pixels if split.exif == "ignore" else digest(files[0].read_bytes())  # one file then gives other pixels
-    return [list(areas.items()), file, labels_digest, pixels, others]
+    return [list(areas.items()), CONVERTED + file if converted else file, labels_digest, pixels, others]

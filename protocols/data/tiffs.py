@@ -6,15 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from protocols.data.images import check_pixels
+from protocols.runtime.console import log_once
 from registry import UserError
 from registry.extras import require
 
+TIFF = (".tif", ".tiff")
 GEO_TAGS = {33922, 34264, 34735, 42113}
 """The TIFF tags of tie points, a transformation, a coordinate system and a no-data value."""
 
@@ -23,9 +25,9 @@ _WARNING_FILTERS = threading.Lock()  # they are global, and the loading threads 
 
 def needs_rasterio(file: Path) -> bool:
     """Returns whether the file is a TIFF that Pillow would misread, or strip of its place or its no-data."""
-    if file.suffix.lower() not in (".tif", ".tiff") or not file.is_file():
+    if file.suffix.lower() not in TIFF or not file.is_file():
         return False
-    with suppress(OSError, Image.DecompressionBombError), _quietly(), Image.open(file) as image:
+    with suppress(OSError, Image.DecompressionBombError), quietly(), Image.open(file) as image:
         tags = getattr(image, "tag_v2", {})
         simple = image.mode == "CMYK" or (
             set(tags.get(258, [8])) <= {1, 8} and tags.get(277, 1) == len(image.getbands())
@@ -44,7 +46,7 @@ def open_tiff(file: Path, *mode: str, **options: Any) -> Iterator[Any]:
     except UserError as error:
         raise UserError(f"{file} is a GeoTIFF, or has many bands or bits. {error}") from None
     with rasterio.Env(GDAL_CACHEMAX=256 * 2**20):
-        with naming_errors(file), _quietly():
+        with naming_errors(file), quietly():
             dataset = rasterio.open(file.absolute(), *mode, driver="GTiff", **options)
         with dataset:
             if dataset.dtypes[0].startswith("complex"):
@@ -63,11 +65,26 @@ def naming_errors(file: object) -> Iterator[None]:
         ) from None
 
 
-def read_label_bands(file: Path, *, scene: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray, float | None]:
-    """Returns a mask's `(H, W, 1 or 3)` samples, its absent pixels, its palette's colours and its no-data value.
+class LabelBands(NamedTuple):
+    """A mask as a TIFF stores it.
 
-    That value is NaN if the file marks no-data without one, and None if the absent pixels are merely transparent.
+    Attributes:
+        samples: `(H, W, 1 or 3)` values.
+        absent: `(H, W)` bool: the pixels without data.
+        palette: Its colours, which are all black if it has none.
+        nodata: NaN if the file marks no-data without a value, and None if the absent pixels are merely transparent.
+        merged: Whether it has a band for each object.
     """
+
+    samples: np.ndarray
+    absent: np.ndarray
+    palette: np.ndarray
+    nodata: float | None
+    merged: bool = False
+
+
+def read_label_bands(file: Path, *, scene: bool) -> LabelBands:
+    """Reads a mask of one band, of colours, or with a band for each object."""
     with open_tiff(file) as dataset, naming_errors(file):
         check_pixels(file, dataset.width * dataset.height, scene=scene)
         roles = [role.name for role in dataset.colorinterp]
@@ -79,14 +96,34 @@ def read_label_bands(file: Path, *, scene: bool) -> tuple[np.ndarray, np.ndarray
             if count == dataset.count or (samples[absent] == samples[absent][:1]).all():
                 palette = [*dataset.colormap(1).values()] if roles[0] == "palette" else [[0] * 4]
                 nodata = None if count < dataset.count else np.nan if dataset.nodata is None else dataset.nodata
-                return samples, absent, np.array(palette, np.uint8)[:, :3], nodata
+                return LabelBands(samples, absent, np.array(palette, np.uint8)[:, :3], nodata)
+        if not dataset.subdatasets and (merged := _merged(dataset)):
+            log_once("Masks with several bands are read as having one for each object, and the bands are merged.")
+            return merged
         raise UserError(
-            f"{file} has {dataset.count * max(1, len(dataset.subdatasets))} bands or pages, and a mask with one for "
-            "each object or class is not supported. Merge them into one band of class ids."
+            f"{file} has {dataset.count * max(1, len(dataset.subdatasets))} bands or pages, which are not simply one "
+            "for each object. Merge them into one band of class ids."
         )
 
 
+def _merged(dataset: Any) -> LabelBands | None:
+    """Lays the bands over each other. Returns None if they disagree, or cover all, as a band for each class does."""
+    samples, absent = np.zeros(dataset.shape, dataset.dtypes[0]), np.ones(dataset.shape, bool)
+    for band in map(dataset.read, dataset.indexes):
+        missing = (band == dataset.nodata) | np.isnan(band)
+        marked = (band != 0) & ~missing
+        if (marked & (samples != 0) & (samples != band)).any():
+            return None
+        samples[marked] = band[marked]
+        absent &= missing
+    if samples.all(where=~absent if dataset.nodata != 0 else True) and samples.any():
+        return None
+    nodata = np.nan if dataset.nodata is None else dataset.nodata
+    return LabelBands(samples[..., None], absent, np.zeros((1, 3), np.uint8), nodata, merged=True)
+
+
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
+    """Silences warnings, one thread at a time."""
     with _WARNING_FILTERS, warnings.catch_warnings(action="ignore"):
         yield

@@ -26,6 +26,15 @@ class _Loader(yaml.BaseLoader):
 
 def read_record(kind: type[Kind], file: Path) -> Kind:
     """Returns the record of class `kind` that a YAML file describes. Empty values take their defaults."""
+    values = read_mapping(file)
+    try:
+        return kind.parse({key: value for key, value in values.items() if value not in ("", "~")})
+    except UserError as error:
+        raise UserError(f"{file}: {error}") from None
+
+
+def read_mapping(file: Path) -> dict[str, Any]:
+    """Returns a YAML file's keys and values. Every value is text, or a list or mapping of text."""
     if not file.is_file():
         raise UserError(f"There is no file {file}. Check the path.")
     if file.stat().st_size > MAX_BYTES:
@@ -43,7 +52,4 @@ def read_record(kind: type[Kind], file: Path) -> Kind:
         raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     if not isinstance(values, dict):
         raise UserError(f"{file} holds no 'key: value' lines. Write one on each line, with a space after the colon.")
-    try:
-        return kind.parse({key: value for key, value in values.items() if value not in ("", "~")})
-    except UserError as error:
-        raise UserError(f"{file}: {error}") from None
+    return values

@@ -11,8 +11,8 @@ from PIL import Image, PngImagePlugin
 
 from protocols.data.images import MAX_SCENE_PIXELS, write_image
 from protocols.data.layout import image_files
+from protocols.data.rasters import Raster
 from protocols.data.tiffs import open_tiff
-from protocols.inference.rasters import Raster
 from registry import IGNORE, UserError
 from registry.labels import RED, overlay
 from registry.storage import atomic

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from pydantic import Field, PositiveInt
 
+from protocols.data.annotations.survey import Lines, ShapeOptions
+from protocols.data.rasters import Raster, Reading, Window, opened
 from protocols.episodes.protocol import MAX_SHOTS
 from protocols.episodes.protocol_data import RecipeContext
 from protocols.experiment import check_known, method_names
-from protocols.inference.rasters import Raster, Reading, Window, opened
 from protocols.inference.supports import Source, Support, support_masks
 from protocols.inference.tiles import best_crops, blend_tiles, natural_tile, pad_to_square, tile_windows
 from protocols.jobs.config import resolve_config
@@ -33,15 +34,24 @@ class TilingOptions(Reading):
 
     Attributes:
         label: The target in masks that hold several values: a value or `red,green,blue`, several joined by +, or `any`.
+            In files of shapes, a value is a class's name.
+        class_key: The attribute that holds the class in VIA, GeoJSON and shapefiles, or `none` for one class.
+        lines: The width of the lines and points among shapes, or `fill` if lines are outlines.
         tile: The side of tiles, or 0 to see each image whole. By default it follows the size of the supports' objects.
         overlap: The share of a tile that the next one covers too.
         crops: The most tiles that are taken from a large support: by default 5, but 1 with a checkpoint.
     """
 
     label: str | None = None
+    class_key: str | None = None
+    lines: Lines = None
     tile: int | None = Field(None, ge=0, le=8192)
     overlap: float = Field(0.25, ge=0, le=0.75)
     crops: PositiveInt | None = None
+
+    @classmethod
+    def _from_text(cls, key: str, value: Any) -> Any:
+        return value if key == "class_key" else super()._from_text(key, value)  # there, `none` is a choice
 
 
 class Predictor:
@@ -65,7 +75,7 @@ class Predictor:
         tiling = {key: options.pop(key) for key in TilingOptions.model_fields if key in options}
         if tiling.get("label") is not None:
             tiling["label"] = str(tiling["label"])
-        self.tiling = TilingOptions.parse(tiling, spell="--{}".format)
+        self.tiling = TilingOptions.parse(tiling, spell=lambda key: f"--{key.replace('_', '-')}")
         self.options = Options.among(OPTIONS, options)
         if 0 < (self.tiling.tile or 0) < 32:
             raise UserError(f"Cannot use --tile={self.tiling.tile}. Give at least 32, or 0 to see each image whole.")
@@ -132,7 +142,8 @@ class Predictor:
             raise UserError(f"Give from 1 to {MAX_SHOTS} labelled images, with --support, --box or --scribble.")
         with ExitStack() as stack:
             rasters = [stack.enter_context(self.open(support.image)) for support in supports]
-            masks = list(support_masks(supports, [raster.shape for raster in rasters], self.tiling.label))
+            options = ShapeOptions(self.tiling.class_key, self.tiling.lines)
+            masks = list(support_masks(supports, [raster.shape for raster in rasters], self.tiling.label, options))
             self._support_side = min(WHOLE_SIDE, max(256, int(np.median([max(mask.shape) for mask in masks]))))
             self.tile = self.tiling.tile
             if self.tile is None and (tiles := list(filter(None, map(natural_tile, masks)))):

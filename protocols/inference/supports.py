@@ -10,10 +10,12 @@ import numpy as np
 
 from protocols.benchmarks.custom.mask_meaning import ROLES, VOID, completed, guesses
 from protocols.benchmarks.custom.mask_stats import MaskStats
+from protocols.data.annotations.survey import ShapeOptions
 from protocols.data.images import check_same_orientation
 from protocols.data.label_map import LabelMap
 from protocols.data.masks import Mask, decode, parse_value, spell_value, to_values
 from protocols.data.preparation import check_sizes
+from protocols.inference.shapes import draw_targets, is_shapes
 from protocols.runtime.console import log
 from registry import IGNORE, UserError
 
@@ -26,7 +28,7 @@ class Support:
 
     Attributes:
         image: A file, or an `(H, W, 3)` RGB array.
-        mask: A file or an `(H, W)` array of the same size.
+        mask: A file or an `(H, W)` array of the same size, or a file of shapes from an annotation tool.
         boxes: The left, top, right and bottom of each, in pixels; the right and the bottom lie outside.
         scribble: As a mask, but strokes are widened to the 20 pixels that the weak-label protocol has.
     """
@@ -38,36 +40,53 @@ class Support:
 
 
 def support_masks(
-    supports: Sequence[Support], shapes: Sequence[tuple[int, int]], label: str | None
+    supports: Sequence[Support],
+    shapes: Sequence[tuple[int, int]],
+    label: str | None,
+    options: ShapeOptions | None = None,
 ) -> Iterator[np.ndarray]:
     """Yields each support's `(H, W)` uint8 mask: 0 background, 1 target, 255 ignored.
 
     Args:
         supports: Their masks and scribbles are all read in one way.
         shapes: Those of their images.
-        label: The values or colours that are the target, if the user has named them.
+        label: The values or colours that are the target, or for shapes its classes, if the user has named them.
+        options: What the user says about files of shapes.
     """
     names = [f"support {n}" if isinstance(s.image, np.ndarray) else str(s.image) for n, s in enumerate(supports, 1)]
-    drawn = [_decoded(support, name) for support, name in zip(supports, names, strict=True)]
+    sources = [_source(support, name) for support, name in zip(supports, names, strict=True)]
+    outlined = {n: (supports[n].image, source) for n, source in enumerate(sources) if is_shapes(source)}
+    with_masks = any(source is not None and n not in outlined for n, source in enumerate(sources))
+    targets, label = draw_targets(outlined, label, options or ShapeOptions(), with_masks=with_masks)
+    drawn = [
+        (str(source), None) if n in targets else _decoded(supports[n].image, source, names[n])
+        for n, source in enumerate(sources)
+    ]
     origins = ", ".join(origin for origin, mask in drawn if mask)
-    if all(getattr(s.scribble if s.mask is None else s.mask, "dtype", None) == np.bool_ for s in supports):
+    if all(getattr(source, "dtype", None) == np.bool_ for source in sources):
         label = label or "1"  # True is the target, however much it covers
     meaning = _target([mask for _, mask in drawn if mask], label, origins) if origins else LabelMap({})
-    for support, name, shape, (origin, mask) in zip(supports, names, shapes, drawn, strict=True):
-        if mask is None:
+    for n, (support, name, shape, (origin, mask)) in enumerate(zip(supports, names, shapes, drawn, strict=True)):
+        if mask is None and n not in targets:
             yield _filled(support.boxes, shape, name)
             continue
-        check_sizes((name, origin), shape, mask.pixels.shape)
-        if not ((labels := meaning.labels(mask, origin)) == 1).any():
+        labels = targets[n] if mask is None else meaning.labels(mask, origin)
+        check_sizes((name, origin), shape, labels.shape)
+        if not (labels == 1).any():
             raise UserError(f"{origin} is empty: it marks no target. Paint the target white on black, or use --box.")
         yield labels if support.scribble is None else _widened((labels == 1).view(np.uint8))
 
 
-def _decoded(support: Support, name: str) -> tuple[str, Mask | None]:
-    """Returns what messages call the support's mask or scribble, and its content; None if it has boxes."""
+def _source(support: Support, name: str) -> Source | None:
+    """Returns the support's mask or scribble; None if it has boxes."""
     if (support.mask is not None) + bool(len(support.boxes)) + (support.scribble is not None) != 1:
         raise UserError(f"{name} needs exactly one of a mask, boxes and a scribble. Give one.")
-    source, origin = support.scribble if support.mask is None else support.mask, f"The mask of {name}"
+    return support.scribble if support.mask is None else support.mask
+
+
+def _decoded(image: Source, source: Source | None, name: str) -> tuple[str, Mask | None]:
+    """Returns what messages call the mask or scribble of that image, and its content if it has one."""
+    origin = f"The mask of {name}"
     if source is None:
         return origin, None
     if isinstance(source, np.ndarray):
@@ -75,9 +94,9 @@ def _decoded(support: Support, name: str) -> tuple[str, Mask | None]:
             raise UserError(f"{origin} has the shape {source.shape}. Give (H, W).")
         return origin, Mask(to_values(source, origin))
     mask = decode(file := Path(source).expanduser(), scene=True)
-    if not isinstance(support.image, np.ndarray):
+    if not isinstance(image, np.ndarray):
         remedy = "Save both the way up that they belong, without the tag."
-        check_same_orientation(Path(support.image).expanduser(), file, remedy)
+        check_same_orientation(Path(image).expanduser(), file, remedy)
     return str(source), mask
 
 

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from protocols.data.preparation import tile_origins
-from protocols.inference.rasters import Raster, Window
+from protocols.data.rasters import Raster, Window
 from protocols.runtime.parallel import chunks
 from registry import IGNORE
 

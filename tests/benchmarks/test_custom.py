@@ -273,7 +273,7 @@ def test_a_list_can_take_a_benchmarks_classes_and_recipes(published, tmp_path):
         ("classes: " + "[" * 600 + "]" * 600, "nests its lists or keys too deeply"),
         (f"{FOLDERS}scene: '('", "no regular expression"),
         (f"{FOLDERS}scene: '(x)_'", "finds no scene in the name"),
-        ("images: masks\nannotations: masks", "YOLO and GeoJSON labels are not supported"),
+        ("images: masks\nannotations: masks", "holds no file of shapes for each image"),
         (f"{FOLDERS}folds: 4", "only 3 classes"),
         (f"{FOLDERS}test_share: 0,5", "test_share=0,5"),
         (f"{FOLDERS}rules: {{min_aera: 1}}", "Did you mean 'rules.min_area'"),

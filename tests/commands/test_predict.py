@@ -11,8 +11,8 @@ from PIL import Image, PngImagePlugin
 
 from protocols.data.images import read_image
 from protocols.data.masks import read_binary
+from protocols.data.rasters import ArrayRaster, Reading, opened
 from protocols.inference import tiles
-from protocols.inference.rasters import ArrayRaster, Reading, opened
 from protocols.inference.supports import support_masks
 from protocols.predict import Predictor, Support, main, predict
 from registry import METHODS, UserError

@@ -277,14 +277,22 @@ def test_no_data_is_ignored_unless_it_is_all_the_background_there_is(dtype, noda
 def test_no_band_of_a_mask_is_dropped(bands, tmp_path, monkeypatch):
     layers = np.stack([stripes(0, *[0] * (band % 4), 255) for band in range(bands)])
     file = write_tiff(tmp_path / "mask.tif", layers)
-    with pytest.raises(UserError, match=rf"mask\.tif has {bands} bands"):
-        decode(file)
+    assert np.array_equal(decode(file).values(), layers.max(axis=0))
+    for more in (layers[:1] // 2, 255 - layers.max(axis=0, keepdims=True)):  # bands that disagree, or cover all
+        with pytest.raises(UserError, match=rf"other\.tif has {bands + 1} bands"):
+            decode(write_tiff(tmp_path / "other.tif", np.concatenate([layers, more]), photometric="MINISBLACK"))
     Image.fromarray(layers[0]).save(tmp_path / "pages.tif", save_all=True, append_images=[Image.fromarray(layers[1])])
     with pytest.raises(UserError, match=r"pages\.tif has 2 bands or pages"):
         decode(tmp_path / "pages.tif")
     monkeypatch.setattr("protocols.data.masks.find_spec", lambda name: None)
     with pytest.raises(UserError, match="several pages or a no-data value"):
         decode(write_tiff(file, layers[:1], nodata=7))
+
+
+def test_three_objects_are_not_taken_for_colours(tmp_path):
+    layers = np.stack([stripes(0, *[0] * band, 255) for band in range(3)])
+    with pytest.raises(UserError, match="a band for each object, but"):
+        decide([write_tiff(tmp_path / f"{bands}.tif", layers[:bands]) for bands in (2, 3)], ())
 
 
 def test_a_tiffs_own_mask_band_is_no_data(tmp_path):

@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from protocols.benchmark import Benchmark, Folds, Part, Rules, divide, number_classes
-from protocols.benchmarks.custom import mask_meaning
-from protocols.benchmarks.custom.description import Description, Files
+from protocols.benchmarks.custom import exports, mask_meaning
+from protocols.benchmarks.custom.description import DeclaredReading, Description, Files
 from protocols.benchmarks.custom.mmseg import MmsegData
 from protocols.benchmarks.custom.scene_split import held_out, scenes_of
 from protocols.benchmarks.custom.sources import Sources
-from protocols.data.coco_json import InstanceSplit
+from protocols.data.annotations.base import InstanceSplit
 from protocols.data.label_map import LabelMap
 from protocols.data.layout import plain_name
 from protocols.data.splits import Index, Pairs, Split
+from protocols.data.stretch import Stretch
 from protocols.runtime.console import log_once
 from registry import BENCHMARKS, UserError
 from registry.errors import NoData, unknown
@@ -39,7 +40,10 @@ class CustomBenchmark(Benchmark):
         self._sources = Sources(roots, published=description.like == "coco")
         self.name = description.name or file.stem
         self.title, self.dataset, self.recipes_of = description.title or self.name, "own", "own"
+        reading = DeclaredReading(bands=description.bands, range=description.range)
+        self._stretch = Stretch(reading, self._all_images, exif=self._exif != "ignore")
         with self._prefix_errors_with_file():
+            self.description = description = exports.completed(description, self._sources)
             parent: Benchmark | None = BENCHMARKS.get(description.like)() if description.like else None
             if parent:
                 self.dataset = self.recipes_of = str(description.like)
@@ -98,18 +102,30 @@ class CustomBenchmark(Benchmark):
         folder, pairs = self._sources.pairs(files, skip=self.rules.unpaired == "skip")
         if files.annotations:
             instances = self._sources.instances(files)
-            return InstanceSplit(self.dataset, folder, pairs, self.classes, {}, instances, exif=self._exif)
+            return InstanceSplit(self.dataset, folder, pairs, self.classes, {}, instances, **self._image_options)
         return self._mask_split(folder, pairs)
 
     def _mask_split(self, folder: Path, pairs: Pairs) -> Split:
-        return Split(self.dataset, folder, pairs, self.classes, {}, meaning=self._label_map, exif=self._exif)
+        return Split(self.dataset, folder, pairs, self.classes, {}, meaning=self._label_map, **self._image_options)
+
+    @property
+    def _image_options(self) -> dict[str, Any]:
+        return {"exif": self._exif, "stretch": self._stretch}
+
+    def _all_images(self) -> set[Path]:
+        """Returns the labelled images of every split."""
+        if self.description.mmseg:
+            sections = [self._mmseg.files(part, skip=True) for part in ("train", "test")]
+        else:
+            sections = [self._sources.pairs(files, skip=True) for files in self.description.sections]
+        return {image for _, pairs in sections for image, _ in pairs.values()}
 
     def _read_classes(self, parent: Benchmark | None) -> tuple[Mapping[int, str], LabelMap | None]:
         """Returns the name of each class id, and the label map of the masks if there are any."""
         description = self.description
         if description.mmseg:
             return mask_meaning.label_map(self._mmseg.meaning)
-        sections = [files for part in ("train", "test") if (files := description.files(part))] or [description]
+        sections = description.sections
         if any(sum(map(bool, (files.masks, files.annotations, files.list))) > 1 for files in sections):
             raise UserError("Only one of 'masks', 'annotations' and 'list' can give the labels. Remove the others.")
         if parent and description.classes:

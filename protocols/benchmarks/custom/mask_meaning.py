@@ -31,6 +31,11 @@ def decide(masks: Sequence[Path], classes: Declared, *, exact: bool = False) -> 
     ids = [*declared, IGNORE] if by_order and len(class_names(declared)) == 1 else declared
     black = declared.get(0, BACKGROUND) != BACKGROUND
     stats = MaskStats.of(masks, () if by_order else declared, ids, black)
+    if stats.means["merged"] and min(stats.values, default=0) < 0:
+        raise UserError(
+            "Some masks have a band for each object, but those with three or four bands are marked as colours. Save "
+            "them all with PHOTOMETRIC=MINISBLACK, or as one band of class ids."
+        )
     if not exact and stats.interpolated(declared=not by_order):
         raise UserError(
             "The masks' edges are lined with the ids in between, as resizing with interpolation leaves them. Resize "

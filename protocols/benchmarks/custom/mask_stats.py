@@ -101,6 +101,7 @@ def _inspect(mask: Mask, indexed: bool, black: bool) -> tuple[dict[Any, Any], ..
     border = to_channels(np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]]))
     means = {
         "shaded": float(shaded),
+        "merged": float(mask.merged),
         "speckled": float(edges > values.size / 2),
         "black": (border.max(axis=1) <= NEAR * shaded).mean(),  # of the border
         "white": 0 if nodata else (border.min(axis=1) >= IGNORE - NEAR * shaded).mean(),

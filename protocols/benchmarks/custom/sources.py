@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from protocols.benchmarks.custom.description import Files
-from protocols.data.coco_json import OTHER_FORMATS, Instances
+from protocols.data.annotations.base import Annotations
+from protocols.data.annotations.formats import SUFFIXES, open_annotations
+from protocols.data.annotations.survey import ShapeOptions
 from protocols.data.layout import (
     by_stem,
     image_files,
@@ -28,33 +30,47 @@ class Sources:
     Args:
         roots: The folders in which its relative paths are looked up.
         published: Whether the masks of an instances file are rasterised as the COCO benchmark does it.
+
+    Attributes:
+        options: What the description says about shapes.
     """
 
     def __init__(self, roots: list[Path], *, published: bool) -> None:
-        self.roots, self.published, self._instances = roots, published, dict[Path, Instances]()
+        self.roots, self.published, self._instances = roots, published, dict[object, Annotations]()
+        self.options = ShapeOptions()
 
     def path(self, key: str, text: str | None) -> Path:
         """Returns the file or folder at `text`, which is the value of the description's `key`."""
         if text is None:
             raise UserError(f"'{key}' is missing. Give 'images' with 'masks' or 'annotations', or else 'list'.")
-        relative = str(Path(plain_name(text)).expanduser())
-        if (path := locate(self.roots, relative, text)) is None:
-            raise UserError(f"'{key}' names {self.roots[0] / relative}, which is not there. Correct the path.")
-        if path.is_dir() != (key in ("images", "masks")):
-            remedy = OTHER_FORMATS if key == "annotations" else "Correct it."
+        if (path := self._locate(text)) is None:
+            expected = self.roots[0] / Path(plain_name(text)).expanduser()
+            raise UserError(f"'{key}' names {expected}, which is not there. Correct the path.")
+        if key != "annotations" and path.is_dir() != (key in ("images", "masks")):
+            remedy = "Give shapes as 'annotations'." if key == "masks" else "Correct it."
             raise UserError(f"'{key}' names {path}, which is not a {'file' if path.is_dir() else 'folder'}. {remedy}")
         return path
 
-    def instances(self, files: Files) -> Instances:
-        """Returns the section's instances file, which is parsed at most once."""
-        file = self.path("annotations", files.annotations)
-        return self._instances.setdefault(file, Instances(file, published=self.published))
+    def instances(self, files: Files) -> Annotations:
+        """Returns the section's shapes, which are parsed at most once."""
+        path = self.path("annotations", files.annotations)
+        # A folder that is not there matters only once its section is used.
+        folder = files.images and (self._locate(files.images) or self.roots[0] / files.images)
+        if (key := (path, folder, files.split)) not in self._instances:
+            self._instances[key] = open_annotations(
+                path, folder or None, self.options, published=self.published, split=files.split
+            )
+        return self._instances[key]
+
+    def _locate(self, text: str) -> Path | None:
+        return locate(self.roots, str(Path(plain_name(text)).expanduser()), text)
 
     def pairs(self, files: Files, *, skip: bool) -> tuple[Path, Pairs]:
         """Returns a section's folder and its image–label pairs. With `skip`, an unpaired file is left out."""
         if files.annotations:
-            folder = self.path("images", files.images)
-            return folder, self._keep_listed(files, self.instances(files).files(folder, skip=skip), skip)
+            shapes = self.instances(files)
+            folder = self.path("images", files.images) if files.images else shapes.folder
+            return folder, self._keep_listed(files, shapes.files(skip=skip), skip)
         if files.list:
             list_file = self.path("list", files.list)
             pairs = listed_pairs(list_file, [*self.roots, list_file.parent], skip=skip)
@@ -81,8 +97,8 @@ class Sources:
         if not suffix and files.images and self.path("images", files.images).samefile(folder):
             masks = {name: file for name, file in masks.items() if file.suffix.lower() == ".png"}
         if not masks:
-            polygons = image_files(folder, deep=True, suffixes=(".json", ".geojson", ".shp", ".txt", ".xml"))
-            remedy = OTHER_FORMATS if polygons else "Correct 'masks'."
+            polygons = image_files(folder, deep=True, suffixes=SUFFIXES)
+            remedy = "If its files hold shapes, give it as 'annotations'." if polygons else "Correct 'masks'."
             raise UserError(f"{folder} holds no masks{f' named …{suffix}' if suffix else ''}. {remedy}")
         return by_stem(masks, suffix)
 

@@ -1,0 +1,1 @@
+"""Labels that are shapes, as annotation tools write them. Each format becomes `shapes.Picture`s."""
