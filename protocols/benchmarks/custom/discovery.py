@@ -37,7 +37,7 @@ def describe(folder: Path) -> list[Keys]:
         return [layout.with_lists(keys) for keys in readings]
     found = "images, but no labels that are named like them" if layout.images else "no images"
     raise UserError(
-        f"{folder} holds {found}. Give the folder that holds both. Masks are found in a folder such as masks/, or by "
+        f"{folder} holds {found}. Give the folder with both. Masks are found in a folder such as masks/, or by "
         f"names such as a_mask.png. {FORMATS}"
     )
 
@@ -84,11 +84,11 @@ class _Layout:
         for file in (file for file in files if file in self.formats):
             groups[self.formats[file]].append(file)
         for kind, group in sorted(groups.items(), key=lambda item: -len(item[1])):
-            stems = {file.stem for file in group}
-            labelled = [image for image in images if image.stem in stems]
-            one_each = kind in formats.ONE_FOR_EACH_IMAGE and (kind is not Vectors or len(group) > 1)
-            for path in [_common(group)] if one_each else [file.as_posix() for file in group]:
-                yield {"images": _common(labelled if one_each and labelled else images), "annotations": path}
+            if kind in formats.ONE_FOR_EACH_IMAGE and (kind is not Vectors or len(group) > 1):
+                folders = _image_folders(group, images) or [_common(images)]
+                yield from ({"images": folder, "annotations": _common(group)} for folder in folders)
+            else:
+                yield from ({"images": _common(images), "annotations": file.as_posix()} for file in group)
         for group in masks:
             yield from _mask_keys(group, images)
 
@@ -129,13 +129,24 @@ def _mask_sets(pictures: Collection[Path]) -> list[list[Path]]:
 def _mask_keys(masks: list[Path], images: list[Path]) -> Iterator[Keys]:
     """Yields the keys for those masks, if without a suffix on either side they are named like images."""
     for mask_suffix in _suffixes(masks):
-        stems = {mask.stem.removesuffix(mask_suffix) for mask in masks}
         for image_suffix in _suffixes(images):
-            if paired := [image for image in images if image.stem.removesuffix(image_suffix) in stems]:
-                keys = {"images": _common(paired), "masks": _common(masks)}
-                suffixes = {"mask_suffix": mask_suffix, "image_suffix": image_suffix}
-                yield keys | {key: suffix for key, suffix in suffixes.items() if suffix}
+            if folders := _image_folders(masks, images, mask_suffix, image_suffix):
+                keys = {"masks": _common(masks), "mask_suffix": mask_suffix, "image_suffix": image_suffix}
+                yield from (
+                    {"images": folder} | {key: text for key, text in keys.items() if text} for folder in folders
+                )
                 return
+
+
+def _image_folders(labels: list[Path], images: list[Path], label_suffix: str = "", image_suffix: str = "") -> list[str]:
+    """Returns the folders whose images are laid out and named as the labels are, with the fullest first."""
+    depth = len(Path(_common(labels)).parts)
+    names = {(*file.parts[depth:-1], file.stem.removesuffix(label_suffix)) for file in labels}
+    paths = ((*file.parts[:-1], file.stem.removesuffix(image_suffix)) for file in images)
+    counts = Counter(Path(*path[:n]).as_posix() for path in paths for n in range(len(path)) if path[n:] in names)
+    if "." in counts or len(counts) == 1 or max(counts.values(), default=0) > len(labels) / 2:
+        return sorted(counts, key=lambda folder: (-counts[folder], "im" not in folder.lower(), folder))
+    return [Path(os.path.commonpath([*counts])).as_posix()] if counts else []
 
 
 def _suffixes(files: list[Path]) -> list[str]:

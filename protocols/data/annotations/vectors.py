@@ -178,11 +178,9 @@ def _read_shapefile(file: Path) -> tuple[list[tuple[Mapping[str, Any], Any]], st
     if ".dbf" not in parts:
         raise UserError(f"{file} has no .dbf file beside it. Copy all the files of its name.")
     with quietly(), shapefile.Reader(file.absolute()) as reader:
-        features = [
-            (each.record.as_dict(), shape(each.shape.__geo_interface__))
-            for each in reader.iterShapeRecords()
-            if each.shape.points
-        ]
+        # By number, as a file that was edited has its shapes out of order, and keeps the deleted ones.
+        rows = ((reader.record(number), reader.shape(number)) for number in range(len(reader)))
+        features = [(row.as_dict(), shape(drawn.__geo_interface__)) for row, drawn in rows if row and drawn.points]
     return features, parts[".prj"].read_text("utf-8-sig", "replace").strip() if ".prj" in parts else None
 
 
