@@ -7,9 +7,10 @@ import json
 
 import numpy as np
 import pytest
-import shapefile
+import shapely
 from PIL import Image, ImageDraw
-from rasterio import CRS, Affine, warp
+from pyogrio import raw
+from rasterio import Affine, warp
 from rasterio.transform import xy
 
 from protocols.data.annotations.class_files import read_classes
@@ -237,12 +238,9 @@ def test_one_vector_file_finds_its_tiles_by_place_and_keeps_holes(form, map_tile
     crs = {"degrees": "EPSG:4326", "metres": PLACE["crs"]}.get(form, "EPSG:3857")
     yard = feature(ground(50, 10, 90, 40, crs), ground(55, 15, 60, 20, crs)[::-1], id=1, Class="forêt")
     if form == "shapefile":
-        with shapefile.Writer(file := map_tiles / "all.shp", encoding="cp1252") as writer:
-            writer.field("Class", "C")
-            writer.shape(yard["geometry"])
-            writer.record("forêt")
-        lines(map_tiles / "all.prj", [CRS.from_string(crs).to_wkt()])
-        lines(map_tiles / "all.cpg", ["1252"])
+        file, outlines = map_tiles / "all.shp", shapely.to_wkb([shapely.geometry.shape(yard["geometry"])])
+        names = [np.array(["forêt"], object)]
+        raw.write(file, outlines, names, ["Class"], geometry_type="Polygon", crs=crs, encoding="cp1252")
     else:
         named = {"crs": {"properties": {"name": "urn:ogc:def:crs:EPSG::3857"}}} if form == "Mercator" else {}
         file = geojson(map_tiles / "all.geojson", yard, yard | {"geometry": None}, **named)

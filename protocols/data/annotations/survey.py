@@ -1,5 +1,6 @@
 """The base of the formats that list no classes, so that those are found by reading every shape's attributes."""
 
+import math
 import re
 from abc import abstractmethod
 from collections import Counter, defaultdict
@@ -190,6 +191,7 @@ def class_names(value: Any) -> list[str]:
     if isinstance(value, dict):
         named = isinstance(value.get("name"), str)
         return class_names(value["name"]) if named else [str(key) for key, ticked in value.items() if ticked is True]
-    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    if isinstance(value, float):  # a table's empty cells are NaN, and turn its whole numbers into floats
+        value = int(value) if value.is_integer() else None if math.isnan(value) else value
     text = "" if value is None or isinstance(value, list) else normalize("NFC", str(value)).strip()
     return [text] if text else []

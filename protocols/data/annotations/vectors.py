@@ -4,7 +4,6 @@ On the ground, a pixel belongs to a polygon that holds its centre, as GDAL and Q
 """
 
 import re
-import struct
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from functools import cached_property
@@ -26,6 +25,7 @@ from registry.extras import require
 from registry.storage import stamp
 
 SIDECARS = (".dbf", ".shx", ".prj", ".cpg")
+SHAPEFILE_START = (9994).to_bytes(4)
 
 
 class Layer(NamedTuple):
@@ -145,7 +145,7 @@ class Vectors(Surveyed):
             try:
                 features, crs = _read_shapefile(file) if file.suffix.lower() == ".shp" else _read_geojson(file)
                 drawn = [(row, geometry) for row, geometry in features if geometry and not geometry.is_empty]
-            except (shapely.errors.ShapelyError, require("shapefile", "geo").ShapefileException, struct.error) as error:
+            except shapely.errors.ShapelyError as error:
                 raise ValueError(error) from None
             geometries = shapely.force_2d(np.array([geometry for _, geometry in drawn], object))
             if not np.isfinite(shapely.get_coordinates(geometries)).all():
@@ -174,14 +174,20 @@ def _read_geojson(file: Path) -> tuple[list[tuple[Mapping[str, Any], Any]], str 
 
 
 def _read_shapefile(file: Path) -> tuple[list[tuple[Mapping[str, Any], Any]], str | None]:
-    shapefile, shape, parts = require("shapefile", "geo"), require("shapely.geometry", "geo").shape, _sidecars(file)
-    if ".dbf" not in parts:
-        raise UserError(f"{file} has no .dbf file beside it. Copy all the files of its name.")
-    with quietly(), shapefile.Reader(file.absolute()) as reader:
-        # By number, as a file that was edited has its shapes out of order, and keeps the deleted ones.
-        rows = ((reader.record(number), reader.shape(number)) for number in range(len(reader)))
-        features = [(row.as_dict(), shape(drawn.__geo_interface__)) for row, drawn in rows if row and drawn.points]
-    return features, parts[".prj"].read_text("utf-8-sig", "replace").strip() if ".prj" in parts else None
+    pyogrio, shapely = require("pyogrio", "geo"), require("shapely", "geo")
+    if missing := [suffix for suffix in SIDECARS[:2] if suffix not in _sidecars(file)]:
+        raise UserError(f"{file} has no {missing[0]} file beside it. Copy all the files of its name.")
+    with file.open("rb") as stream:
+        if stream.read(4) != SHAPEFILE_START:  # GDAL would try its other formats, some of which follow links
+            raise ValueError("it does not start as a shapefile does")
+    try:
+        with quietly():
+            header, _, geometries, columns = pyogrio.raw.read(file.absolute())
+    except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:
+        raise ValueError(error) from None
+    table = dict(zip(header["fields"], (column.tolist() for column in columns), strict=True))
+    rows = ({key: column[number] for key, column in table.items()} for number in range(len(geometries)))
+    return list(zip(rows, shapely.from_wkb(geometries, on_invalid="fix"), strict=True)), header["crs"]
 
 
 def _sidecars(file: Path) -> dict[str, Path]:
