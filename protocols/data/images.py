@@ -1,5 +1,6 @@
 """Image files to arrays, the way up that a viewer shows them, and back."""
 
+import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +19,8 @@ SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp",
 
 if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit lies below that of a scene
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_SCENE_PIXELS)
+# Pillow logs this for each many-band TIFF, which is then read in another way.
+logging.getLogger("PIL.TiffImagePlugin").addFilter(lambda record: "samples per pixel" not in record.getMessage())
 
 
 class NotPlain(UserError):

@@ -74,6 +74,9 @@ WHOLE = {
     "GeoJSON": each("slides/{name}.jpg", lambda at, _, n: geojson(at / f"shapes/{n}.geojson", feature(WALL))),
     "masks": each("my images/{name}.png", lambda at, _, n: save(at / f"Masks/{n}.png", square(255))),
     "suffixes": each("{name}_sat.jpg", lambda at, _, n: save(at / f"{n}_mask.png", square(255))),
+    "two image folders": each(
+        "images/{name}.jpg", lambda at, _, n: [save(at / f"{to}/{n}.png", square(255)) for to in ("depth", "masks")]
+    ),
     "PNG beside JPEG": each("{name}.jpg", lambda at, _, n: save(at / f"{n}.png", square(255))),
 }
 

@@ -304,7 +304,7 @@ def test_a_turned_photo(root):
 
 
 def test_class_files(root):
-    roboflow = lines(root / "_classes.csv", ["Pixel Value, Class", "0, background", "1, wall, old"])
+    roboflow = lines(root / "_classes.csv", ["Pixel Value, Class", "0, background,", '1, "wall, old"', ",,"])
     cvat = lines(root / "labelmap.txt", ["# label:color_rgb:parts:actions", "background:0,0,0::", "a:b:128,0,0::"])
     assert read_classes(roboflow) == {"0": "background", "1": "wall, old"}
     assert read_classes(cvat) == {"0,0,0": "background", "128,0,0": "a:b"}

@@ -7,6 +7,7 @@ from protocols.data.rasters import Reading, opened
 from protocols.data.splits import Index, Split
 from protocols.episodes.protocol import Protocol
 from registry import UserError
+from tests.data.test_annotations import WALL, labelme
 from tests.layouts import SHAPE, lines, photo, save, square
 from tests.tools import write_tiff
 
@@ -43,6 +44,14 @@ def test_all_images_share_one_stretch_which_is_part_of_the_identity(bands, tmp_p
     assert len({*hashes, changed.train.hash}) == 3
     assert protocol(tmp_path, "range: [0, 4000]").train.hash == hashes[1]
     assert own.train.pixels == fixed.train.pixels == changed.train.pixels  # by which leaks are found
+
+
+def test_a_method_trains_and_is_scored_on_deep_images_with_shapes(bench, tmp_path):
+    for number in range(8):
+        save(tmp_path / f"deep/{number}.png", np.random.RandomState(number).randint(0, 4000, SHAPE).astype(np.uint16))
+        labelme(tmp_path / f"deep/{number}.json", [("ab"[number % 2], WALL)])
+    (result,) = bench.run("baseline", protocol=lines(tmp_path / "deep.yaml", ["images: deep", "annotations: deep"]))
+    assert (result.protocol.classes, result.model.train_images, len(result.counts)) == ({1: "a"}, 2, 12)
 
 
 def test_no_data_is_black_and_takes_no_part(tmp_path):

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -127,15 +128,16 @@ def _mask_sets(pictures: Collection[Path]) -> list[list[Path]]:
 
 
 def _mask_keys(masks: list[Path], images: list[Path]) -> Iterator[Keys]:
-    """Yields the keys for those masks, if without a suffix on either side they are named like images."""
-    for mask_suffix in _suffixes(masks):
-        for image_suffix in _suffixes(images):
-            if folders := _image_folders(masks, images, mask_suffix, image_suffix):
-                keys = {"masks": _common(masks), "mask_suffix": mask_suffix, "image_suffix": image_suffix}
-                yield from (
-                    {"images": folder} | {key: text for key, text in keys.items() if text} for folder in folders
-                )
-                return
+    """Yields the keys for those masks, with the suffixes on either side that pair most of them with images."""
+
+    def shared(suffixes: tuple[str, str]) -> int:
+        stems = {mask.stem.removesuffix(suffixes[0]) for mask in masks}
+        return len(stems.intersection(image.stem.removesuffix(suffixes[1]) for image in images))
+
+    mask_suffix, image_suffix = max(product(_suffixes(masks), _suffixes(images)), key=shared)
+    keys = {"masks": _common(masks), "mask_suffix": mask_suffix, "image_suffix": image_suffix}
+    for folder in _image_folders(masks, images, mask_suffix, image_suffix):
+        yield {"images": folder} | {key: text for key, text in keys.items() if text}
 
 
 def _image_folders(labels: list[Path], images: list[Path], label_suffix: str = "", image_suffix: str = "") -> list[str]:

@@ -123,7 +123,7 @@ class Surveyed(Annotations):
         memo = DiskCache("shapes", [self.FORMAT, str(self.path.resolve()), stamps, self._other_stamps])
         if (survey := memo.get()) is not None:
             return survey
-        images, shapes, counts, values, texts = [], 0, Counter[str](), defaultdict(set), set()
+        images, shapes, counts, values, texts = [], 0, Counter[str](), defaultdict[str, set[str]](set), set()
         with progress(f"Reading {self.path}" * (len(pairs) > 1), len(pairs), "image") as bar:
             for name in pairs:
                 if rows := self._attributes(name):

@@ -43,7 +43,8 @@ class Via(Surveyed):
             raise UserError(f"An EXIF tag turns {image}, and {self.path} does not say if VIA did. {EXIF_REMEDY}")
         shapes = []
         for number, (attributes, (outline, fault)) in enumerate(self._regions[name], 1):
-            if outline and all((vertices(polygon).min(axis=0) > size[::-1]).any() for polygon in outline):
+            polygons = outline if isinstance(outline, tuple) else ()
+            if polygons and all((vertices(polygon).min(axis=0) > size[::-1]).any() for polygon in polygons):
                 fault = f"lies outside the image, which is {size[1]}×{size[0]}. Use the image that was labelled"
             shapes.append((f"region {number}", self._classes_of(attributes), (outline, fault)))
         return self._picture(name, size, shapes)
@@ -80,7 +81,9 @@ class Via(Surveyed):
     def _csv_rows(self) -> Iterator[tuple[str, Any, Region]]:
         csv.field_size_limit(MAX_BYTES - 1)  # one cell holds a whole polygon
         with self.path.open(encoding="utf-8-sig", newline="") as file:
-            for row in csv.DictReader(file):
+            if "region_shape_attributes" not in ((rows := csv.DictReader(file)).fieldnames or ()):
+                raise ValueError("its first line does not name the columns, with commas between them")
+            for row in rows:
                 if shape := json.loads(row["region_shape_attributes"] or "{}"):
                     entry = {"region_attributes": json.loads(row["region_attributes"] or "{}")}
                     yield row.get("#filename") or row["filename"], row.get("file_size"), self._region(shape, entry)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -43,7 +44,7 @@ class DataYaml:
             raise UserError(f"{file} has no 'names' that list the classes, as YOLO's data.yaml does. Add them.")
         if "kpt_shape" in self._values:
             raise UserError(f"{file} describes key points, not outlines. Export the labels for segmentation.")
-        self.names = {str(int(number)): name for number, name in names.items()}
+        self.names = {str(int(number)): normalize("NFC", name) for number, name in names.items()}
 
     @cached_property
     def splits(self) -> dict[str, list[Path]]:
