@@ -268,6 +268,7 @@ def test_a_list_can_take_a_benchmarks_classes_and_recipes(published, tmp_path):
         (f"{FOLDERS}{LISTED}folds: [[ete]]", "Unknown class 'ete'"),
         (f"{FOLDERS}{LISTED}folds: [[no], [no]]", "in two folds"),
         (f"{FOLDERS}names: mine.yaml", "which has no labelled image"),
+        (f"{FOLDERS}names: [a, b]", "Cannot use names="),
         (f"{FOLDERS}names: empty.txt", r"empty\.txt lists no images"),
         (f"{FOLDERS}{LISTED}like: isaid", "brings its own classes"),
         ("classes: " + "[" * 600 + "]" * 600, "nests its lists or keys too deeply"),

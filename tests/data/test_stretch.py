@@ -51,7 +51,7 @@ def test_a_method_trains_and_is_scored_on_deep_images_with_shapes(bench, tmp_pat
         save(tmp_path / f"deep/{number}.png", np.random.RandomState(number).randint(0, 4000, SHAPE).astype(np.uint16))
         labelme(tmp_path / f"deep/{number}.json", [("ab"[number % 2], WALL)])
     (result,) = bench.run("baseline", protocol=lines(tmp_path / "deep.yaml", ["images: deep", "annotations: deep"]))
-    assert (result.protocol.classes, result.model.train_images, len(result.counts)) == ({1: "a"}, 2, 12)
+    assert (result.protocol.classes, result.model.train_images, len(result.counts)) == ({1: "a"}, 4, 12)
 
 
 def test_no_data_is_black_and_takes_no_part(tmp_path):

@@ -25,7 +25,8 @@ NAME_LISTS = ("classes.txt", "obj.names")
 def is_data_yaml(file: Path) -> bool:
     """Returns whether the file is YOLO's, whose `names` are classes. In a protocol, that key is one path."""
     with suppress(UserError):
-        return file.suffix.lower() in YAML and isinstance(read_mapping(file).get("names"), list | dict)
+        values = read_mapping(file) if file.suffix.lower() in YAML else {}
+        return isinstance(values.get("names"), list | dict) and not values.keys() & {"images", "masks", "annotations"}
     return False
 
 
