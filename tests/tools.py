@@ -17,6 +17,7 @@ from PIL import Image
 from methods.layers.cnn import CNN
 from protocols.experiment import jobs_for
 from protocols.options import Options
+from protocols.pipeline.loader import inspect
 from protocols.run import main, run
 from registry import METHODS
 from registry.method import Episodes
@@ -28,6 +29,8 @@ needs_real_data = pytest.mark.skipif(not REAL.is_dir(), reason="the real samples
 OURS = sorted(name for name, entry in METHODS.entries.items() if entry.module.startswith("methods."))
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIDE = 64
+SMALL = {}
+"""Settings that narrow the heads which a small backbone leaves large."""
 PLACE = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.5, 0, 400_000, 0, -0.5, 5_000_000)}
 
 
@@ -35,7 +38,7 @@ def small(method):
     """Settings that make a method quick, with random weights."""
     on_vit = "depth" in METHODS.get(method).Settings.model_fields
     encoder = {"backbone": "test_vit", "depth": 2} if on_vit else {"backbone": "test_resnet"}
-    return {"weights": "random", "size": SIDE, **encoder}
+    return {"weights": "random", "size": SIDE, **encoder, **SMALL.get(method, {})}
 
 
 def build(method, shots=1, *, awake=True, **settings):
@@ -83,7 +86,7 @@ def episodes_of(method, queries, supports, masks, unlabelled=None, seeds=None):
     others = {}
     if unlabelled is not None and method.unlabelled.count:
         images = unlabelled.flatten(0, 1)
-        found = [method.inspect_unlabelled((255 * image).byte().permute(1, 2, 0).numpy()) for image in images]
+        found = [inspect(method, (255 * image).byte().permute(1, 2, 0).numpy()) for image in images]
         pad = torch.nn.utils.rnn.pad_sequence
         inspected = {name: pad([torch.from_numpy(each[name]) for each in found], True) for name in found[0]}
         others = by_episode(method.as_unlabelled(method.encode(images), inspected))

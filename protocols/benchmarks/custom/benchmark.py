@@ -32,6 +32,8 @@ class CustomBenchmark(Benchmark):
         data: The folder in which they are looked up next.
     """
 
+    file: Path
+
     def __init__(self, file: Path, data: Path) -> None:
         self.file = file
         self.description = description = Description.of(file)
