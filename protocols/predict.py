@@ -47,7 +47,7 @@ def predict(
     with progress("Predicting" if len(output_files) > 1 else "", len(output_files), "image") as bar:
         for query, files in output_files.items():
             try:
-                with predictor.open(query) as raster:
+                with predictor.tiling.open(query) as raster:
                     written.append(outputs.write(files, raster, predictor.strips(raster)))
             except UserError as error:
                 errors.append(str(error))
@@ -101,6 +101,7 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
         help="the target's value in the masks (3 or 0,0,127) or its class among shapes; several joined by +, or any",
     )
     add("--class-key", metavar="NAME", help="the attribute with the class in VIA, GeoJSON and shapefiles, or none")
+    add("--class-name", metavar="TEXT", help="what the target is called, for a method that takes its name")
     add("--lines", metavar="WIDTH", help="of the lines among shapes, in pixels, or fill if they are outlines")
     add("--tile", metavar="SIDE", help="tile side in pixels, or 0 for whole images (default: by the objects' size)")
     add("--overlap", metavar="SHARE", help="of neighbouring tiles (default: 0.25)")
@@ -108,7 +109,7 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
     add("--bands", nargs="+", metavar="N", help="the bands to show as red, green and blue, from 1, or one as grey")
     add("--range", nargs=2, metavar=("BLACK", "WHITE"), help="(default: for over 8 bits, percentiles 2 and 98)")
     helps = {"checkpoint": "trained weights", "settings": "a method's setting", "precision": "(default: fp32)"}
-    add_options(parser, OPTIONS, **helps, batch_size="tiles in a batch (default: up to 8, or 32 on a GPU)")
+    add_options(parser, OPTIONS, **helps, batch_size="tiles in a batch (default: up to 8, or what fits a GPU)")
     return run_command(parser, argv, _command)
 
 

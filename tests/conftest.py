@@ -8,6 +8,13 @@ from protocols.prepare import prepare
 from tests import layouts, tools
 
 
+def pytest_configure():
+    """Under `pytest -n`, each worker has one core, and so has each process that it starts."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Tests never touch the user's cache, and never download."""

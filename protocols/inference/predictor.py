@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import Field, PositiveInt
 
-from protocols.data.annotations.survey import Lines, ShapeOptions
-from protocols.data.rasters import Raster, Reading, Window, opened
+from protocols.data.annotations.survey import ShapeOptions
+from protocols.data.rasters import Raster, Window
 from protocols.episodes.protocol import MAX_SHOTS
 from protocols.episodes.protocol_data import RecipeContext
 from protocols.experiment import check_known, method_names
+from protocols.inference.rasters import TilingOptions
 from protocols.inference.supports import Source, Support, support_masks
 from protocols.inference.tiles import best_crops, blend_tiles, natural_tile, pad_to_square, tile_windows
 from protocols.jobs.config import resolve_config
@@ -27,31 +27,6 @@ from registry.labels import resize_labels
 OPTIONS = ("checkpoint", "backbone", "settings", "changed_code", "precision", "device", "batch_size")
 WHOLE_SIDE = 4096
 """An image that is not tiled is shrunk to at most this side on reading, and its mask is enlarged again."""
-
-
-class TilingOptions(Reading):
-    """Options for reading supports and cutting images into tiles.
-
-    Attributes:
-        label: The target in masks that hold several values: a value or `red,green,blue`, several joined by +, or `any`.
-            In files of shapes, a value is a class's name.
-        class_key: The attribute that holds the class in VIA, GeoJSON and shapefiles, or `none` for one class.
-        lines: The width of the lines and points among shapes, or `fill` if lines are outlines.
-        tile: The side of tiles, or 0 to see each image whole. By default it follows the size of the supports' objects.
-        overlap: The share of a tile that the next one covers too.
-        crops: The most tiles that are taken from a large support: by default 5, but 1 with a checkpoint.
-    """
-
-    label: str | None = None
-    class_key: str | None = None
-    lines: Lines = None
-    tile: int | None = Field(None, ge=0, le=8192)
-    overlap: float = Field(0.25, ge=0, le=0.75)
-    crops: PositiveInt | None = None
-
-    @classmethod
-    def _from_text(cls, key: str, value: Any) -> Any:
-        return value if key == "class_key" else super()._from_text(key, value)  # there, `none` is a choice
 
 
 class Predictor:
@@ -90,17 +65,15 @@ class Predictor:
         self.method = load_for_eval(model).to(self.hardware.device)
         if unlabelled and not self.method.unlabelled.count:
             raise UserError(f"{model.config.title} takes no unlabelled images. Drop --unlabelled, or use agmtr.")
-        unlabelled_images = self._read_unlabelled(unlabelled)
-        self._model = FixedSupportModel(self.method, shots, unlabelled_images, self.hardware, self.options.precision)
+        if self.method.wants_class_names and not self.tiling.class_name:
+            raise UserError(f"{model.config.title} needs to be told what the target is. Give --class-name.")
+        images, name = self._read_unlabelled(unlabelled), self.tiling.class_name or ""
+        self._model = FixedSupportModel(self.method, shots, images, self.hardware, self.options.precision, name)
 
     def __call__(self, image: Source) -> np.ndarray:
         """Returns the `(H, W)` bool mask of a file or of an `(H, W, 3)` RGB array."""
-        with self.open(image) as raster:
+        with self.tiling.open(image) as raster:
             return np.concatenate([strip == 1 for strip in self.strips(raster)])
-
-    def open(self, image: Source) -> Any:
-        """Returns a context manager that yields the image's raster."""
-        return opened(image if isinstance(image, np.ndarray) else Path(image).expanduser(), self.tiling)
 
     def strips(self, raster: Raster) -> Iterator[np.ndarray]:
         """Yields the mask from the top down, in uint8 strips: 0 background, 1 target, 255 no data."""
@@ -141,7 +114,7 @@ class Predictor:
         if not 1 <= len(supports) <= MAX_SHOTS:
             raise UserError(f"Give from 1 to {MAX_SHOTS} labelled images, with --support, --box or --scribble.")
         with ExitStack() as stack:
-            rasters = [stack.enter_context(self.open(support.image)) for support in supports]
+            rasters = [stack.enter_context(self.tiling.open(support.image)) for support in supports]
             options = ShapeOptions(self.tiling.class_key, self.tiling.lines)
             masks = list(support_masks(supports, [raster.shape for raster in rasters], self.tiling.label, options))
             self._support_side = min(WHOLE_SIDE, max(256, int(np.median([max(mask.shape) for mask in masks]))))
@@ -166,7 +139,7 @@ class Predictor:
         """Returns as many images as the method takes. Tiled scenes take turns to give a tile, from the centre out."""
         views, count = [], self.method.unlabelled.count
         for image in images[:count]:
-            with self.open(image) as raster:
+            with self.tiling.open(image) as raster:
                 if (tile := self._tile_for(raster)) is None:
                     views.append([raster.read(raster.whole, WHOLE_SIDE)[0]])
                     continue
