@@ -49,7 +49,7 @@ def test_other_protocols(method, name, size, prepared, timed):
 @pytest.mark.parametrize("precision", ["auto"] if ON_GPU else ["fp32", "auto"])
 @pytest.mark.parametrize(("method", "stage"), [*((method, -1) for method in METHODS), ("bam", 0)])
 def test_training(method, stage, precision, prepared, timed):
-    steps = 40 if ON_GPU else 2
+    steps = 120 if ON_GPU else 2  # far more than the workers hold ready
     job, network, hardware = prepared(method, stage=stage, **{"train.precision": precision, "train.steps": 2 * steps})
     config = job.config.stages[stage]
     trainer = Trainer(network, train_dataset(network, job.fold, config.stage, 0), hardware)
@@ -61,5 +61,5 @@ def test_training(method, stage, precision, prepared, timed):
         return count
 
     with closing(trainer.batches()) as batches:
-        train(steps // 2)
+        train(steps // 2)  # also finds most superpixels
         timed(f"{config.network}, a training step of {config.stage.batch}", precision, lambda: train(steps))

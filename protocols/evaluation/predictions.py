@@ -43,7 +43,7 @@ def predictions(
     def to_prefetch(index: int) -> list[ImageKey | Episode]:
         """Returns the batch's images that cannot be cached yet, and its episodes, which stand for their true masks."""
         images = [key for keys in batches[index] for key in keys.images]
-        uncached = [key for key in images if schedule[key][0] == index or not hardware.cache_bytes]
+        uncached = [key for key in images if schedule[key][0] == index or not cache.budget]
         return [*uncached, *(keys.episode for keys in batches[index])]
 
     def read(key: ImageKey | Episode) -> Any:

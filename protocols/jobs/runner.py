@@ -27,7 +27,7 @@ def execute(jobs: Sequence[Job], options: Options) -> None:
     A job that another command is working on is postponed, then waited for, and taken over if that command died.
     """
     hardware = Hardware.of(options)
-    with hardware.oom_hint():
+    with hardware.oom_hint(), distributed.leaving_on_error(on_gpu=hardware.device.type == "cuda"):
         preflight(jobs, hardware)
         postponed = []
         for job in jobs:

@@ -58,8 +58,8 @@ class FeatureCache:
         return self.budget
 
     def shrink(self) -> None:
-        """Empties the cache, and lowers its budget to half of what it held."""
-        self.budget = self.size // 2
+        """Empties the cache, and halves its budget."""
+        self.budget //= 2
         for key in list(self._features):
             self._drop(key)
 

@@ -126,14 +126,20 @@ class Hardware:
 
     @contextmanager
     def autocast(self, precision: str) -> Iterator[None]:
-        """Runs the block under autocast for `bf16` and `fp16`. Only `tf32` lets a GPU round float32 to TF32."""
+        """Runs the block under `float32_rounding`, and under autocast for `bf16` and `fp16`."""
+        mixed = torch.autocast(self.device.type, DTYPES.get(precision), enabled=precision in DTYPES)
+        with self.float32_rounding(precision), mixed:
+            yield
+
+    @contextmanager
+    def float32_rounding(self, precision: str) -> Iterator[None]:
+        """Lets a GPU round float32 to TF32 within the block only if the precision is `tf32`."""
         backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined,unused-ignore]
         before = [backend.fp32_precision for backend in backends]
         try:
             for backend in backends:
                 backend.fp32_precision = "tf32" if precision == "tf32" else "ieee"
-            with torch.autocast(self.device.type, DTYPES.get(precision), enabled=precision in DTYPES):
-                yield
+            yield
         finally:
             for backend, value in zip(backends, before, strict=True):
                 backend.fp32_precision = value

@@ -5,6 +5,7 @@ All ranks run the same code. Only the main process (rank 0) takes locks, decides
 
 import atexit
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -82,6 +83,26 @@ def communicating(*, only_lost_peers: bool = False) -> Iterator[Any]:
             f"Another of the {WORLD_SIZE} processes has stopped ({cause_of(error)}). See its message, then repeat the "
             "command to go on."
         ) from None
+
+
+@contextmanager
+def leaving_on_error(*, on_gpu: bool) -> Iterator[None]:
+    """Makes a process whose block fails exit without NCCL's shutdown, which would wait for the other processes.
+
+    They are waiting for this one in turn, and `torchrun` stops them only once it has gone.
+    """
+    try:
+        yield
+    except BaseException as error:
+        if WORLD_SIZE > 1 and on_gpu:
+            atexit.register(_exit_now, 130 if isinstance(error, KeyboardInterrupt) else 1)
+        raise
+
+
+def _exit_now(status: int) -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
 
 
 @cache

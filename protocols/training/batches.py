@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from protocols.pipeline.encoder import stack_arrays
 from protocols.pipeline.loader import Sample
+from protocols.runtime.console import log_once
 from protocols.runtime.device import Hardware
 from protocols.runtime.parallel import prefetch, thread_pool
 from protocols.training.datasets import TrainDataset
@@ -53,7 +54,10 @@ def process_count(dataset: TrainDataset, hardware: Hardware) -> int:
     if not hardware.worker_processes or sys.platform != "linux":
         return 0
     batch_bytes = 8 * dataset.stage.batch * dataset.images_per_item * dataset.augmentation.frame.size**2
-    return min(hardware.workers, shutil.disk_usage("/dev/shm").free // (2 * AHEAD * batch_bytes))
+    count = min(hardware.workers, shutil.disk_usage("/dev/shm").free // (2 * AHEAD * batch_bytes))
+    if count < hardware.workers:
+        log_once("Loading is slower than it could be, as /dev/shm is small. In Docker, raise --shm-size.")
+    return count if 2 * count >= hardware.workers else 0  # many threads are faster than a few processes
 
 
 def _in_processes(dataset: TrainDataset, steps: Iterable[Sequence[Any]], processes: int) -> Generator[Batch]:

@@ -108,11 +108,12 @@ def _shares_not_cached(trainer: Trainer, items: int) -> tuple[float, float]:
 
 
 def _validation_seconds(trainer: Trainer, validation: Validation) -> float:
-    """Times a few episodes, and scales that by the number of different images, each of which is encoded once."""
+    """Times one batch and two, and extends that line to all the different images, each of which is encoded once."""
+    episodes, size = validation.episodes, trainer.hardware.batch_for(trainer.network.frame.size)
 
-    def images(episodes: Any) -> int:
-        return len({name for episode in episodes for name in (episode.query, *episode.supports)})
+    def images(count: int) -> int:
+        return len({name for episode in episodes[:count] for name in (episode.query, *episode.supports)})
 
-    few = validation.episodes[:4]
-    seconds = min(_timed(trainer, partial(validation.miou, few))[0] for _ in range(2))
-    return seconds * images(validation.episodes) / images(few)
+    _, one, two = (_timed(trainer, partial(validation.miou, episodes[:count]))[0] for count in (1, size, 2 * size))
+    slope = max(0.0, two - one) / max(1, images(2 * size) - images(size))
+    return two + slope * (images(len(episodes)) - images(2 * size))

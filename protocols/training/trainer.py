@@ -1,7 +1,8 @@
 """Takes the optimiser steps of one stage.
 
 The data, the learning rate and the dropout of a step depend only on the step's number. No step reads a value back from
-the device, so the host can queue the next step while a GPU works.
+the device, so the host can queue the next step while a GPU works. The exception is SGD in fp16, whose
+loss scaler reads whether the gradients overflowed.
 """
 
 import sys
@@ -169,7 +170,9 @@ class Trainer:
                 share = len(rows) / (self.stage.batch if self.data_parallel else count)
                 total = torch.stack([loss.float() for loss in losses.values()]).sum()
                 # DDP averages over the processes, and their shares already sum to 1.
-                self.scaler.scale(total * (share * (distributed.WORLD_SIZE if replicated else 1))).backward()
+                total = self.scaler.scale(total * (share * (distributed.WORLD_SIZE if replicated else 1)))
+                with self.hardware.float32_rounding(self.precision):
+                    total.backward()
             for name, loss in losses.items():
                 totals[name] += loss.detach().float() * share
         return dict(totals)

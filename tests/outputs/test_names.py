@@ -7,7 +7,7 @@ import pytest
 from protocols.commands import ls, rename
 from protocols.commands.ls import listing
 from protocols.run import main
-from protocols.training.trainer import Trainer
+from protocols.training.loop import TrainingLoop
 from registry import UserError
 from registry.results import Result
 from tests.tools import python
@@ -89,14 +89,14 @@ def test_a_name_finds_the_checkpoint_of_each_fold(bench, tmp_path, capsys):
 
 
 def test_a_stopped_run_names_what_it_has_and_lists_the_rest(bench, monkeypatch, capsys):
-    def stop_on_fold_1(trainer, stage_dir):
-        if "fold1" in str(stage_dir.folder):
-            trainer._snapshot(stage_dir)
+    def stop_on_fold_1(loop):
+        if "fold1" in str(loop.stage_dir.folder):
+            loop._snapshot()
             raise KeyboardInterrupt
-        finish(trainer, stage_dir)
+        finish(loop)
 
-    finish = Trainer._finish
-    monkeypatch.setattr(Trainer, "_finish", stop_on_fold_1)
+    finish = TrainingLoop._finish
+    monkeypatch.setattr(TrainingLoop, "_finish", stop_on_fold_1)
     with pytest.raises(KeyboardInterrupt):
         bench.run("baseline", folds=[0, 1], name="A")
     assert names(bench) == ["A"]

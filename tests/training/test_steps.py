@@ -24,7 +24,7 @@ from protocols.training.loop import TrainingLoop
 from protocols.training.trainer import Trainer
 from registry import UserError
 from registry.frame import Frame
-from tests.tools import build, without_dropout
+from tests.tools import build, python, without_dropout
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 FIVE = ["agmtr", "fptrans", "pfenet", "bam", "apm"]
@@ -139,7 +139,11 @@ def test_evaluation_backs_off_when_memory_runs_out_unless_the_user_chose_the_bat
     job, method = bench.job("proto", episodes=20), build("proto")
     expected = counts_of(method, job, Hardware(CPU, 2))
     short_of_memory(method, "segment", 3)
+    images = []
+    method.encoder.register_forward_hook(lambda _, inputs, __: images.append(len(inputs[0])))
     assert counts_of(method, job, Hardware(CPU, cache_bytes=2**30)) == expected
+    names = {name for episode in expected for name in (episode.query, *episode.supports)}
+    assert len(names) <= sum(images) <= len(names) + 16 + 8  # the cache goes on working after the two failed batches
     with pytest.raises(torch.OutOfMemoryError):
         counts_of(method, job, Hardware(CPU, 4, cache_bytes=2**30))
 
@@ -184,6 +188,28 @@ def test_mps_is_refused_by_name():
 def test_only_tf32_lets_a_gpu_round(precision, mode):
     with Hardware(CPU).autocast(precision):
         assert {torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision} == {mode}
+
+
+def test_gradients_are_rounded_as_the_forward_pass_is(bench):
+    for precision, mode in (("tf32", "tf32"), ("fp32", "ieee")):
+        trainer, seen = trainer_of(bench, "baseline", {"train.precision": precision}), set()
+        backends = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+        bias = trainer.network.upsampler.layers[6].bias
+        bias.register_hook(lambda _, seen=seen, backends=backends: seen.update(b.fp32_precision for b in backends))
+        trainer.accumulate(first_batch(trainer))
+        assert seen == {mode}
+
+
+def test_a_failing_process_leaves_without_waiting_for_nccl():
+    script = """
+import atexit
+from protocols.runtime import distributed
+distributed.WORLD_SIZE = 2
+atexit.register(print, "waited")
+with distributed.leaving_on_error(on_gpu=True):
+    raise SystemExit("the message")"""
+    process = python("-c", script)
+    assert (process.returncode, process.stdout, process.stderr) == (1, "", "the message\n")
 
 
 def test_slic_runs_once_for_a_tile_whatever_its_views_and_runs(bench, monkeypatch, tmp_path):

@@ -23,7 +23,7 @@ def test_a_long_curve_is_thinned_to_means():
 
 
 def test_validation_is_shown_everywhere_and_changes_neither_the_weights_nor_the_row(bench, capsys):
-    (watched,) = bench.run("baseline", WATCHED, validation=True)
+    (watched,) = bench.run("baseline", WATCHED, validation=True, device="cpu")
     printed, (file,) = capsys.readouterr().err, bench.checkpoints()
     curves = CheckpointMeta.of(file).curves
     assert (curves.classes, curves.episodes, curves.chosen_step) == ("held-out", 12, 5)
@@ -37,8 +37,8 @@ def test_validation_is_shown_everywhere_and_changes_neither_the_weights_nor_the_
         (str(step), "yes" if step == 5 else "", pytest.approx(miou, rel=1e-5)) for step, miou in curves.miou
     ]
 
-    (untrained,) = bench.run("baseline", {"train.steps": 0}, validation=True)
-    (plain,) = bench.run("baseline", {"train.steps": 5}, validation=True, out=bench.out / "plain")
+    (untrained,) = bench.run("baseline", {"train.steps": 0}, validation=True, device="cpu")
+    (plain,) = bench.run("baseline", {"train.steps": 5}, validation=True, device="cpu", out=bench.out / "plain")
     assert (curves.miou[0][1], curves.miou[-1][1]) == (untrained.scores.miou, plain.scores.miou)
     assert (plain.model.weights_hash, plain.model.changes) == (watched.model.weights_hash, watched.model.changes)
     assert bench.job("baseline", {"train.steps": 5}, validation=True).trained
@@ -85,7 +85,7 @@ def test_every_service_gets_the_curves_in_one_run_across_a_resume(bench, monkeyp
 
     sent, send = [], wandb.Run.log
     monkeypatch.setattr(wandb.Run, "log", lambda run, row, **how: sent.append((run.id, row)) or send(run, row, **how))
-    curves = run_with_a_crash(bench, monkeypatch, log=["tensorboard", "wandb", "mlflow"])
+    curves = run_with_a_crash(bench, monkeypatch, device="cpu", log=["tensorboard", "wandb", "mlflow"])
     wandb.teardown()
 
     events = EventAccumulator(str(*bench.out.glob("logs/tensorboard/*/*/*"))).Reload()
