@@ -167,6 +167,11 @@ class AgMTR(Baseline):
             return Unlabelled()
         return Unlabelled(self.settings.unlabelled, self.settings.unlabelled_source, self.settings.superpixels)
 
+    @property
+    def map_names(self) -> list[str]:
+        agents = self.settings.agents if self.settings.ale else 1
+        return [*(f"Agent {number + 1}" for number in range(agents)), "Background"]
+
     def as_unlabelled(self, features: Features, inspected: Features) -> Features:
         superpixels = to_grid(inspected["superpixels"], self.side)[:, None] == inspected["superpixel_ids"][:, :, None]
         prototypes = masked_mean(self.upsampler(features["patches"]), superpixels)  # Eq. 7

@@ -1,7 +1,7 @@
 """Builds a model's networks and gives them their weights."""
 
-import hashlib
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,11 +11,13 @@ from protocols.jobs.checkpoint_lookup import StageCheckpoint
 from protocols.jobs.config import StageConfig
 from protocols.jobs.imported_checkpoint import import_checkpoint
 from protocols.jobs.job import Job, ModelSpec
+from protocols.jobs.shared_checkpoint import tensors_hash, with_pretrained
 from protocols.runtime.acceleration import accelerate
 from registry import METHODS
-from registry.fingerprint import check_imported
+from registry.fingerprint import check_imported, is_built_in
 from registry.method import Method
 from registry.network import Network, Task
+from registry.pretrained_loads import staying_random
 
 
 def build_model(model: ModelSpec, stage: StageConfig | None = None) -> Any:
@@ -26,7 +28,22 @@ def build_model(model: ModelSpec, stage: StageConfig | None = None) -> Any:
         cls, settings = cls if stage.episodic else cls.parts[stage.name], stage.settings
     base_classes = len(model.header.classes) if model.header else model.config.base_classes or model.base_classes
     torch.manual_seed(model.seed % 2**63)
-    return accelerate(cls(cls.Settings.parse(settings), Task(model.shots, base_classes)))
+    task = Task((stage and stage.shots) or model.shots, base_classes)
+    guarded = settings["weights"] == "random" and not (model.checkpoint or is_built_in(cls))
+    with staying_random(cls) if guarded else nullcontext():
+        network = cls(cls.Settings.parse(settings), task)
+    if model.config.adapts:
+        network.adapts = True
+    return accelerate(network)
+
+
+def for_validation(model: ModelSpec, stage: StageConfig, method: Method) -> Method:
+    """Returns the method that the stage is training, or a copy for the protocol's K if it is built for another."""
+    if method.task.shots == model.shots:
+        return method
+    tested = build_model(model, stage.model_copy(update={"stage": stage.stage.changed({"shots": None})}))
+    tested.load_state_dict(method.state_dict())
+    return tested
 
 
 def load_pretrained(network: Any) -> Any:
@@ -62,7 +79,7 @@ def load_for_eval(model: ModelSpec, finished: Sequence[StageCheckpoint] = ()) ->
         return load_stages(model, finished)
     method = build_model(model)
     if model.header:
-        state = checkpoints.read_tensors(model.checkpoint)
+        state = with_pretrained(checkpoints.read_tensors(model.checkpoint), method, model.checkpoint)
     else:
         imported = import_checkpoint(type(method), model.checkpoint, model.shots)
         state = imported.state
@@ -81,8 +98,4 @@ def load_job(job: Job) -> Method:
 
 def weights_hash(network: Network) -> str:
     """Returns the digest of the network's state dict."""
-    hasher = hashlib.sha256()
-    for name, tensor in sorted(network.state_dict().items()):
-        hasher.update(name.encode())
-        hasher.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
-    return hasher.hexdigest()[:16]
+    return tensors_hash(network.state_dict()).hex()[:16]

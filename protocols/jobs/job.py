@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from protocols.checkpoints import CheckpointMeta
 from protocols.episodes.fold import Fold
 from protocols.evaluation.results import SCORING_REVISION, result_path
-from protocols.jobs.checkpoint_lookup import StageCheckpoint, stage_checkpoints
+from protocols.jobs.checkpoint_lookup import StageCheckpoint, stage_checkpoints, training_changes
 from protocols.jobs.config import MethodConfig, with_weights_digest
 from protocols.options import Options
 from registry.episodes import EpisodeList
@@ -76,10 +76,22 @@ class Job:
         """Whether every stage has its checkpoint."""
         return all(stage_dir.weights.exists() for stage_dir in self.stage_checkpoints())
 
+    @property
+    def changes(self) -> dict[str, Any]:
+        """The settings and the training rules that the user changed, for the training and for the test."""
+        if self.origin == "trained":
+            return self.config.changes | training_changes(self.config, self.fold) | self.fold.protocol.test_only_changes
+        return (self.header.changes if self.header else {}) | self.config.changes
+
+    @property
+    def weight_files(self) -> list[Path]:
+        """The user's checkpoint, or else that of each stage."""
+        return [self.checkpoint] if self.checkpoint else [stage_dir.weights for stage_dir in self.stage_checkpoints()]
+
     def identity(self, episodes: EpisodeList | None = None) -> str:
         """Returns the digest of all that can change a score, on those episodes or on any. The job must be trained."""
-        files = [self.checkpoint] if self.checkpoint else [stage_dir.weights for stage_dir in self.stage_checkpoints()]
-        # Our checkpoints hold every weight, so the file that their encoder started from need not be there any more.
+        files = self.weight_files
+        # Our checkpoints hold every weight or its hash, so the file that their encoder started from is not read.
         settings = self.config.settings if self.header else with_weights_digest(self.config.settings)
         model = [self.config.method, self.config.code, settings, self.origin, [file_digest(file) for file in files]]
         test = self.fold.test_identity

@@ -162,7 +162,7 @@ def test_coco_json_trains_bam_and_an_edit_starts_a_new_table(bench, data):
         (result,) = bench.run("bam", protocol=file)
         assert (result.protocol.classes, result.model.train_images) == ({1: "no"}, 9)
         assert result.protocol.images == 9
-    assert len(list(bench.out.glob("tables/mine*.csv"))) == 2
+    assert len(list(bench.out.glob("tables/mine*-classes.csv"))) == 2
     assert "a user's protocol" in read_csv(bench.out / "tables/mine.csv")[0]["Measured"]
 
 
@@ -268,12 +268,13 @@ def test_a_list_can_take_a_benchmarks_classes_and_recipes(published, tmp_path):
         (f"{FOLDERS}{LISTED}folds: [[ete]]", "Unknown class 'ete'"),
         (f"{FOLDERS}{LISTED}folds: [[no], [no]]", "in two folds"),
         (f"{FOLDERS}names: mine.yaml", "which has no labelled image"),
+        (f"{FOLDERS}names: [a, b]", "Cannot use names="),
         (f"{FOLDERS}names: empty.txt", r"empty\.txt lists no images"),
         (f"{FOLDERS}{LISTED}like: isaid", "brings its own classes"),
         ("classes: " + "[" * 600 + "]" * 600, "nests its lists or keys too deeply"),
         (f"{FOLDERS}scene: '('", "no regular expression"),
         (f"{FOLDERS}scene: '(x)_'", "finds no scene in the name"),
-        ("images: masks\nannotations: masks", "YOLO and GeoJSON labels are not supported"),
+        ("images: masks\nannotations: masks", "holds no file of shapes for each image"),
         (f"{FOLDERS}folds: 4", "only 3 classes"),
         (f"{FOLDERS}test_share: 0,5", "test_share=0,5"),
         (f"{FOLDERS}rules: {{min_aera: 1}}", "Did you mean 'rules.min_area'"),
