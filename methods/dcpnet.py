@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from methods.bases.pfenet import WIDTH, PFENetBase, PFENetBaseSettings
+from methods.bases.decoder import Decoder, DecoderSettings, ResidualHead, decoder_names, quick_recipe, wire
+from methods.bases.pfenet import WIDTH, PFENetBase
 from methods.bases.recipes import changed, pfenet_recipes
 from methods.layers.cnn import import_backbone, to_maps
 from methods.layers.convs import PriorMerge, concatenate, conv_relu, favour_prior
-from methods.layers.decoder import Decoder, ResidualHead, Width, decoder_names
 from methods.layers.losses import cross_entropy
 from methods.layers.matching import cosines, unit
 from methods.layers.pretrained import renamed
@@ -42,25 +42,15 @@ def divide(mask: Tensor, coarse: Tensor) -> Tensor:
     return torch.cat([mask * found, mask, mask * ~found, background, background * found, background * ~found], dim=1)
 
 
-class DCPNetSettings(PFENetBaseSettings):
-    """DCPNet's settings.
-
-    Attributes:
-        width: The channels of the proxies, the coarse head and the decoders.
-    """
-
-    width: Width = WIDTH
-
-
 @METHODS.register("dcpnet")
 class DCPNet(PFENetBase):
     """DCPNet (Lang et al., IJCAI 2022): prototypes of what a coarse head gets right and wrong in the support."""
 
     title = "DCPNet"
     version = 1
-    Settings = DCPNetSettings
+    Settings = DecoderSettings
 
-    def __init__(self, settings: DCPNetSettings, task: Task) -> None:
+    def __init__(self, settings: DecoderSettings, task: Task) -> None:
         width = settings.width
         super().__init__(settings, task, fixed_statistics=True, width=width)
         self.coarse_head = ResidualHead(self.encoder.widths[2], width, 2)
@@ -68,13 +58,19 @@ class DCPNet(PFENetBase):
         self.init_merge_bg = conv_relu(2 * width + 3, width)
         self.decoder, self.decoder_bg = Decoder(width, 1), Decoder(width, 1)
         favour_prior(self, settings.prior_gain)
+        if settings.prior_start:  # the margin is 3·(prior − 0.5 + 10·(cosine to the target − cosine to the background))
+            self.down_supp.load_state_dict(self.down_query.state_dict())
+            wire(self.init_merge[0], 0, {2 * width: 1, 2 * width + 2: 10})
+            wire(self.init_merge_bg[0], 0, {2 * width: 10})
+            self.decoder.relay(3, threshold=5.5)
+            self.decoder_bg.relay(3, threshold=5)
 
     @classmethod
     def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
-        paper, quick = (pfenet_recipes(benchmark)[name] for name in ("paper", "quick"))
+        paper = pfenet_recipes(benchmark)["paper"]
         if benchmark == "pascal":
             paper = changed(paper, {}, batch=16, lr=0.1)
-        return {"paper": paper, "quick": changed(quick, {}, steps=150)}
+        return {"paper": paper, "quick": quick_recipe(steps=120, target_weight=3.0)}
 
     def as_support(self, features: Features, masks: Tensor) -> Features:
         return super().as_support(features, masks) | ({"mask": masks} if self.training else {})

@@ -12,11 +12,11 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from methods.bases.pfenet import WIDTH, PFENetBase, PFENetBaseSettings
+from methods.bases.decoder import Decoder, DecoderSettings, decoder_names, quick_recipe, wire
+from methods.bases.pfenet import WIDTH, PFENetBase
 from methods.bases.recipes import changed, pfenet_recipes
 from methods.layers.cnn import import_backbone, to_maps, to_rows
 from methods.layers.convs import PriorMerge, concatenate, double_conv, favour_prior
-from methods.layers.decoder import Decoder, Width, decoder_names
 from methods.layers.losses import cross_entropy
 from methods.layers.matching import cosines, masked_mean, resize, unit
 from methods.layers.pretrained import renamed
@@ -120,15 +120,13 @@ def self_mining(cells: Tensor, coarse: Tensor) -> Tensor:
     return 10 * cosines(first.lerp(vectors, pair(0.7, 0.9)), directions)
 
 
-class DMNetSettings(PFENetBaseSettings):
+class DMNetSettings(DecoderSettings):
     """DMNet's settings.
 
     Attributes:
-        width: The channels of the co-attention and the decoder.
         grid: The side that features are resized to for comparing their channels. The release has 32, its features' own.
     """
 
-    width: Width = WIDTH
     grid: int = Field(32, ge=2, le=128)
 
 
@@ -148,13 +146,17 @@ class DMNet(PFENetBase):
         self.beta_conv = double_conv(width)
         self.decoder = Decoder(width, 2)
         favour_prior(self, settings.prior_gain)
+        if settings.prior_start:
+            wire(self.init_merge[0], 0, {2 * width: 1})
+            wire(self.beta_conv[2], 0, {})
+            self.decoder.relay(5, threshold=0.6)
 
     @classmethod
     def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
-        paper, quick = (pfenet_recipes(benchmark)[name] for name in ("paper", "quick"))
+        paper = pfenet_recipes(benchmark)["paper"]
         if benchmark == "loveda":
             paper = changed(paper, {"size": 473, "grid": 60}, batch=4, lr=0.015)
-        return {"paper": paper, "quick": changed(quick, {}, steps=200)}
+        return {"paper": paper, "quick": quick_recipe(steps=120, target_weight=3.0)}
 
     def as_query(self, features: Features) -> Features:
         query = super().as_query(features)

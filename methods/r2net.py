@@ -7,12 +7,12 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from methods.bases.pfenet import WIDTH, PFENetBase, PFENetBaseSettings
+from methods.bases.decoder import Decoder, DecoderSettings, decoder_names, quick_recipe, wire
+from methods.bases.pfenet import WIDTH, PFENetBase
 from methods.bases.pspnet import PSPNet, PyramidHead
 from methods.bases.recipes import changed, pfenet_recipes, with_base_stage
 from methods.layers.cnn import import_backbone, to_maps
 from methods.layers.convs import PriorMerge, concatenate, conv_relu, favour_prior
-from methods.layers.decoder import Decoder, Width, decoder_names
 from methods.layers.losses import cross_entropy
 from methods.layers.matching import cosines, resize, unit
 from methods.layers.pretrained import renamed
@@ -55,27 +55,17 @@ def area_loss(logits: Tensor, masks: Tensor) -> Tensor:
     return -((1 - area) * area.log() + error * (1 - error).clamp(min=1e-6).log()).mean()
 
 
-class R2NetSettings(PFENetBaseSettings):
-    """R2Net's settings.
-
-    Attributes:
-        width: The channels of the prototypes and the decoder.
-    """
-
-    width: Width = WIDTH
-
-
 @METHODS.register("r2net")
 class R2Net(PFENetBase):
     """R2Net (Lang et al., TGRS 2023): base-class prototypes, and target and background decoded apart."""
 
     title = "R2Net"
     version = 1
-    Settings = R2NetSettings
+    Settings = DecoderSettings
     parts = {"base": PSPNet}  # noqa: RUF012
     global_prototypes: Tensor
 
-    def __init__(self, settings: R2NetSettings, task: Task) -> None:
+    def __init__(self, settings: DecoderSettings, task: Task) -> None:
         width, classes = settings.width, task.base_classes + 1
         super().__init__(settings, task, fixed_statistics=True, width=width)
         self.base_head = PyramidHead(self.encoder.widths[2], task.base_classes).requires_grad_(False)
@@ -86,14 +76,18 @@ class R2Net(PFENetBase):
         self.init_merge_bg = conv_relu(2 * width, width)
         self.decoder = Decoder(width, 1)
         favour_prior(self, settings.prior_gain)
+        if settings.prior_start:  # the two branches share their biases, so the threshold follows the mean
+            wire(self.init_merge[0], 0, {-1: 1})
+            wire(self.init_merge_bg[0], 0, {})
+            self.decoder.relay(8, of_mean=1.3)
 
     @classmethod
     def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
-        paper, quick = (pfenet_recipes(benchmark)[name] for name in ("paper", "quick"))
+        paper = pfenet_recipes(benchmark)["paper"]
         if benchmark == "isaid":
             paper = changed(paper, {}, epochs=12)
-        # Where `alpha` and `beta` both reach 0 their gradients are huge, and clipping would erase all the others.
-        return with_base_stage({"paper": paper, "quick": changed(quick, {}, steps=100, clip=None)}, benchmark)
+        quick = quick_recipe(steps=60, target_weight=1.0)  # the area loss already favours the target
+        return with_base_stage({"paper": paper, "quick": quick}, benchmark)
 
     def adopt(self, name: str, part: PSPNet) -> None:
         self.encoder.load_state_dict(part.encoder.state_dict())

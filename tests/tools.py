@@ -31,7 +31,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIDE = 64
 SMALL = {
     "dcpnet": {"width": 32},
-    "dmnet": {"width": 32, "grid": 8},
+    "dmnet": {"width": 32, "grid": 8, "prior_start": True},  # or else few cells lie near its thresholds
     "r2net": {"width": 32},
 }
 """Settings that narrow the heads which a small backbone leaves large."""

@@ -1,5 +1,6 @@
 import torch
 
+from methods.bases.decoder import Decoder
 from methods.dcpnet import divide
 from methods.layers.matching import cosines, unit
 from methods.layers.prior import prototypes
@@ -25,3 +26,12 @@ def test_an_empty_region_has_no_similarity_and_no_gradient_in_float16():
 def test_prior_gain_scales_the_priors_channel_which_is_not_the_last():
     weights = build("dcpnet", prior_gain=100).init_merge[0].weight
     assert weights.abs().amax(dim=(0, 2, 3)).argmax() == 2 * 32
+
+
+@torch.no_grad()
+def test_a_relay_passes_one_channel_through_the_decoder():
+    decoder, maps = Decoder(16, 2).eval(), torch.rand(2, 16, 5, 5)
+    decoder.relay(3, threshold=0.2, of_mean=0.5)
+    decoder.cls[3].weight[:, 4:] = decoder.cls[3].bias[:] = 0
+    relayed = 3 * (maps[:, 0] - 0.2 - 0.5 * maps[:, 0].mean(dim=(1, 2), keepdim=True))
+    torch.testing.assert_close(decoder(maps), torch.stack([0 * relayed, relayed], dim=1))
