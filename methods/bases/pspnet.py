@@ -25,9 +25,17 @@ class PyramidHead(nn.Module):
         self.classifier = classifier(2 * inputs, 512, base_classes + 1, norm=True)
 
     def forward(self, high: Tensor) -> Tensor:
+        return self.classify(self.features(high))
+
+    def classify(self, features: Tensor) -> Tensor:
+        """Returns the logits, from the output of `features`."""
+        return self.classifier[2:](features)
+
+    def features(self, high: Tensor) -> Tensor:
+        """Returns the classifier's `(N, 512, h, w)` hidden maps, before their ReLU."""
         # PSPNet upsamples the four pooled levels, joins them to F4 and convolves. The levels hold only 50 cells, and
         # both steps are linear, so we multiply the kernel with those cells first and upsample the products.
-        first, *rest = self.classifier
+        first, norm, *_ = self.classifier
         own, *others = first.get_parameter("weight").split([high.shape[1], *[high.shape[1] // 4] * 4], dim=1)
         products, spreads = [], []
         for level, weight in zip(self.pyramid, others, strict=True):
@@ -38,7 +46,7 @@ class PyramidHead(nn.Module):
             cells = torch.eye(count, device=high.device, dtype=weight.dtype).unflatten(1, (1, isqrt(count), -1))
             spreads.append(functional.unfold(resize(cells, high.shape[-2:]), 3, padding=1).flatten(0, 1))
         context = (torch.cat(spreads).T @ torch.cat(products, dim=1)).mT.unflatten(2, high.shape[-2:])
-        return nn.Sequential(*rest)(functional.conv2d(high, own, padding=1) + context)
+        return norm(functional.conv2d(high, own, padding=1) + context)
 
 
 class PSPNet(Segmenter):
