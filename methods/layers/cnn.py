@@ -52,31 +52,32 @@ class CNN(TimmEncoder):
         settings: The method's settings, which name the backbone.
         dilate_first_blocks: Whether a ResNet stage's first block already has that stage's dilation, as in PFENet and
             BAM. In timm and ProtoFormer it has the previous stage's.
+        plain: Whether the strides and the pooling stay timm's, so that the stages differ in resolution.
 
     Attributes:
         widths: The channels of F2, F3 and F4.
         fixed_statistics: Whether batch norm stays in evaluation mode during training.
     """
 
-    def __init__(self, settings: NetworkSettings, *, dilate_first_blocks: bool = True) -> None:
+    def __init__(self, settings: NetworkSettings, *, dilate_first_blocks: bool = True, plain: bool = False) -> None:
         name = settings.backbone
         self.is_vgg = name.startswith("vgg")
         if not self.is_vgg and name.partition(".")[0] not in timm.list_models(module="resnet"):
             raise UserError(
                 f"This method needs a ResNet or a VGG, which '{name}' is not. Try --backbone {PLAIN_RESNET_50}."
             )
-        super().__init__(settings, **({} if self.is_vgg else {"output_stride": 8}))
+        super().__init__(settings, **({} if self.is_vgg or plain else {"output_stride": 8}))
         model: Any = self.model
         self.fixed_statistics = False
         if self.is_vgg:
             self.pools = [index for index, layer in enumerate(model.features) if isinstance(layer, nn.MaxPool2d)]
             model.features, model.pre_logits = model.features[: self.pools[4]], nn.Identity()
             for index in self.pools[:4]:
-                model.features[index].ceil_mode = True
+                model.features[index].ceil_mode = not plain
             self.widths = (256, 512, 512)
         else:
             self.widths = tuple(stage["num_chs"] for stage in model.feature_info[2:])
-            for stage, dilation in ((model.layer3, 2), (model.layer4, 4)) if dilate_first_blocks else ():
+            for stage, dilation in ((model.layer3, 2), (model.layer4, 4)) if dilate_first_blocks and not plain else ():
                 for layer in stage[0].children():
                     if isinstance(layer, nn.Conv2d) and layer.kernel_size == (3, 3):
                         layer.dilation = layer.padding = (dilation, dilation)
