@@ -56,7 +56,7 @@ class Stage(Record):
     decay: PositiveFloat = 0.1
     warmup: float = Field(0.0, ge=0, le=1)
     clip: PositiveFloat | None = None
-    augment: Literal["none", "flips", "fptrans", "pfenet", "own"] = "none"
+    augment: Literal["none", "flips", "fptrans", "pfenet", "hdmnet", "own"] = "none"
     scale: tuple[PositiveFloat, PositiveFloat] = (0.9, 1.1)
     unlabelled: NonNegativeInt | None = None
     unlabelled_gradient: bool = True

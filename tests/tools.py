@@ -29,8 +29,8 @@ needs_real_data = pytest.mark.skipif(not REAL.is_dir(), reason="the real samples
 OURS = sorted(name for name, entry in METHODS.entries.items() if entry.module.startswith("methods."))
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIDE = 64
-SMALL = {}
-"""Settings that narrow the heads which a small backbone leaves large."""
+SMALL = {"hdmnet": {"width": 32}, "hsnet": {"plain_start": True}}
+"""Settings that narrow the heads which a small backbone leaves large, or that shorten their training."""
 PLACE = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.5, 0, 400_000, 0, -0.5, 5_000_000)}
 
 

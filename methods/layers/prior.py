@@ -39,13 +39,16 @@ def target_cells(high: Tensor, mask: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def prior_mask(query: Tensor, supports: Tensor, inner_products: InnerProducts = Network.inner_products) -> Tensor:
+def prior_mask(
+    query: Tensor, supports: Tensor, inner_products: InnerProducts = Network.inner_products, *, scaled: bool = True
+) -> Tensor:
     """Computes each query cell's best cosine with a support's cells, scaled to [0, 1] for each query and shot.
 
     Args:
         query: `(B, h, w, C)` high-level features.
         supports: `(B, K, m, C)` from `target_cells`.
         inner_products: The network's `inner_products`.
+        scaled: Whether to scale the cosines, or return them as they are.
 
     Returns:
         `(B, K, h, w)` float32. It is computed in float32 too, since the scaling magnifies any rounding.
@@ -56,6 +59,8 @@ def prior_mask(query: Tensor, supports: Tensor, inner_products: InnerProducts = 
         together = 1 if query.is_cpu else max(1, MAX_COSINES // (cells.shape[1] * supports.shape[2]))
         parts = zip(cells.split(together), supports.split(together), strict=True)
         best = torch.cat([_best_cosines(part.float(), shots.float(), inner_products) for part, shots in parts])
+        if not scaled:
+            return best.unflatten(-1, query.shape[1:3])
         low, high = best.aminmax(dim=-1, keepdim=True)
         return ((best - low) / (high - low + 1e-7)).unflatten(-1, query.shape[1:3])
 

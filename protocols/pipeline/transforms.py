@@ -35,6 +35,7 @@ class Augmentation:
         frame: The network's input.
         name: `none` only fits the frame. `flips` adds one of the square's eight symmetries. `fptrans` and `pfenet` are
             those papers': rescale, rotate, blur, mirror, pad and crop. They differ in their borders and their crops.
+            `hdmnet` is `pfenet` without the padding and the crop: the whole view is fitted to the frame.
         scale: The range of the rescaling.
         own: The network's `augment`, which the name `own` stands for.
     """
@@ -92,6 +93,8 @@ class Augmentation:
             pixels = cv2.GaussianBlur(pixels, (5, 5), 0)
         if random.random() < 0.5:
             pixels, labels = cv2.flip(pixels, 1), cv2.flip(labels, 1)
+        if self.name == "hdmnet":
+            return pixels, labels
         rows, columns = (max(0, self.frame.size - side) for side in (height, width))
         margins = (rows // 2, rows - rows // 2, columns // 2, columns - columns // 2)
         pixels = cv2.copyMakeBorder(pixels, *margins, border, value=MEAN_COLOUR)

@@ -16,6 +16,7 @@ from tests.tools import DEVICE, OURS, build, episodes_of, random_batch, read_csv
 
 TRAINED = [name for name in OURS if any(each.stages for each in METHODS.get(name).recipes("isaid", 1).values())]
 ZERO_BY_DESIGN = {"apm": "groups.0.predict"}  # a softmax over the one cell of a 1×1 window
+ZERO_BY_DESIGN["hsnet"] = ".0.conv"  # at 64², the few support cells that a first layer reads miss the target
 
 
 @pytest.mark.parametrize("shots", [1, 2, 5])

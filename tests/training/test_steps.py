@@ -55,7 +55,7 @@ def meta(monkeypatch):
     return Hardware(META)
 
 
-@pytest.mark.parametrize(("name", "stage"), [*((name, -1) for name in FIVE), ("bam", 0)])
+@pytest.mark.parametrize(("name", "stage"), [*((name, -1) for name in [*FIVE, "hdmnet", "hsnet"]), ("bam", 0)])
 def test_a_step_reads_nothing_back_from_the_device(name, stage, bench, meta):
     trainer = trainer_of(bench, name, {"train.optimiser": "sgd", "train.clip": None}, meta, stage)
     assert {loss.device for loss in trainer.train_step(first_batch(trainer)).values()} == {META}
@@ -144,7 +144,7 @@ def test_evaluation_backs_off_when_memory_runs_out_unless_the_user_chose_the_bat
         counts_of(method, job, Hardware(CPU, 4, cache_bytes=2**30))
 
 
-@pytest.mark.parametrize("name", ["agmtr", "bam"])
+@pytest.mark.parametrize("name", ["agmtr", "bam", "hdmnet", "hsnet"])
 def test_evaluation_on_a_gpus_path_reads_nothing_back_and_uses_few_batch_sizes(name, bench, meta, monkeypatch):
     job, sizes = bench.job(name, episodes=24), set()
     method = build_model(job.model).to(META)
