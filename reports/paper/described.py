@@ -44,7 +44,7 @@ def described_table(
     rows = [row for entry in measured for row in entry.rows.values()]
     results = [result for row in rows for result in row.results]
     layout = Layout.parse({"columns": spec.columns} if spec.columns and "classes" not in spec.columns else {})
-    columns = _class_columns(results) if "classes" in spec.columns else dict(layout_columns(layout, measured, results))
+    columns = _class_columns(results) if "classes" in spec.columns else dict(layout_columns(layout, results))
     titles = [listed[number].group for number in entries]
     estimates = [partial(entry.estimate, intervals=style.intervals) for entry in measured]
     values = dict(zip(entries, fill_rows(estimates, list(columns), list(map(titles.index, titles))), strict=True))

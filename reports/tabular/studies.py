@@ -85,7 +85,8 @@ def _entries(runs: Sequence[StudyRun], folder: Folder) -> Iterator[Entry]:
 def _table(name: str, key: str, layout: Layout, entries: Sequence[Entry], style: Style) -> Table:
     """Returns the table, with a group of columns for each benchmark and K. Notes on every row go in the caption."""
     results = [result for entry in entries for row in entry.rows.values() for result in row.results]
-    columns = dict(layout_columns(layout, entries, results))
+    own_shots = all(len({shots for _, shots in entry.rows}) < 2 for entry in entries)
+    columns = dict(layout_columns(layout, results, own_shots=own_shots))
     sources = [partial(entry.estimate, intervals=style.intervals) for entry in entries]
     groups = [entry.cells[: layout.grouped] for entry in entries]
     values = fill_rows(sources, list(columns), references=list(map(groups.index, groups)))
@@ -123,12 +124,12 @@ def _common_facts(results: Sequence[Result]) -> list[str]:
 
 
 def layout_columns(
-    layout: Layout, entries: Sequence[Entry], results: Sequence[Result]
+    layout: Layout, results: Sequence[Result], *, own_shots: bool = False
 ) -> Iterator[tuple[Measure, Column]]:
-    """Yields the layout's columns for the benchmarks and each K of the entries' results."""
+    """Yields the layout's columns for the benchmarks and each K of the results, or once if rows have `own_shots`."""
     benchmarks = grouped_by(results, "benchmark")
     all_shots = sorted({result.protocol.shots for result in results})
-    if len(all_shots) > 1 and all(len({shots for _, shots in entry.rows}) < 2 for entry in entries):
+    if len(all_shots) > 1 and own_shots:
         all_shots = [0]  # each row has its own K, so they share their columns
     if "benchmarks" in layout.columns:
         for shots in all_shots:

@@ -85,6 +85,14 @@ def test_rows_come_as_described_and_quoted_numbers_are_marked(write, tmp_path):
     assert references.keys_in((tmp_path / "paper/references.bib").read_text()) == used | {"lee", "lang2023r2net"}
 
 
+def test_rows_of_different_shots_do_not_share_a_column(write, tmp_path):
+    for fold in range(3):
+        result(60, fold, 5, method="bam", title="BAM").save(tmp_path / f"results/bam{fold}.json")
+    assert write("tables: {a: {columns: mean, rows: [{run: agmtr}, {run: bam}]}}")[0] == 0
+    rows = read_csv(tmp_path / "paper/a.csv")
+    assert [(row["1-shot mIoU"], row["5-shot mIoU"]) for row in rows] == [("41.00", ""), ("", "60.00")]
+
+
 @pytest.mark.skipif(not HAS_LATEX, reason="needs TeX Live and poppler")
 def test_the_document_compiles_with_its_references_and_latexs_error_is_shown(write, tmp_path):
     status, printed = write(SPEC, compiled=True)
