@@ -38,6 +38,7 @@ class ModelFacts(Record):
         unlabelled: The most unlabelled images in an episode.
         unlabelled_source: Where unlabelled images come from: the episode's `class` or the whole `split`.
         class_names: Whether the method was told the name of each episode's class.
+        adapts: Whether it adapted to each test episode.
         curves: The course of each stage's training, by the stage's name.
     """
 
@@ -62,6 +63,7 @@ class ModelFacts(Record):
     unlabelled: int = 0
     unlabelled_source: str = "class"
     class_names: bool = False
+    adapts: bool = False
     curves: dict[str, Curves] = {}  # noqa: RUF012
 
     @property

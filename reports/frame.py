@@ -107,7 +107,7 @@ def _changes(result: Result) -> str:
 
 def _settings_digest(result: Result) -> str:
     """Returns a digest that results share if they differ only in their shots, folds, seeds and weights."""
-    labels = {"title", "name", "class_names", "curves"}
+    labels = {"title", "name", "class_names", "adapts", "curves"}
     model = result.model.model_dump(
         exclude={*labels, "train_seed", "weights_hash", "stages", "trained_for", "trained_on", "checkpoint"}
     )

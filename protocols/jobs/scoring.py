@@ -169,5 +169,6 @@ def _model_facts(job: Job, method: Method) -> ModelFacts:
         unlabelled=method.unlabelled.count,
         unlabelled_source=method.unlabelled.source,
         class_names=method.wants_class_names,
+        adapts=method.adapts,
         curves={list(training.stages)[-1]: training.curves for training in trainings if training.curves},
     )

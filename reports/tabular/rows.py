@@ -220,6 +220,8 @@ def _notes(result: Result) -> Iterable[str]:
         yield f"Also uses up to {model.unlabelled} unlabelled {images} {source}."
     if model.class_names:
         yield "Also uses the name of the episode's class."
+    if model.adapts:
+        yield "Adapts to each test episode."
     if model.origin == "untrained":
         yield "Not trained."
     elif model.recipe == "quick":

@@ -131,3 +131,4 @@ def test_the_example_is_short_and_adapts(bench):
     assert adapted.model.weights_hash == plain.model.weights_hash
     assert adapted.counts != plain.counts
     assert adapted.scores.miou > 50  # calling everything the target scores about 40 on these tiles
+    assert "Adapts to each test episode." in (bench.out / "tables/isaid.md").read_text()
