@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from protocols.data.images import write_image
+from protocols.data.images import orientation, write_image
 from protocols.data.masks import count_values, decode, spell_value
 from protocols.episodes.fold import Fold
 from protocols.evaluation.results import SCORING_REVISION, provenance, result_path, save_result
@@ -36,13 +36,25 @@ def mask_names(fold: Fold, episodes: EpisodeList) -> list[str]:
 
 
 def export_episodes(fold: Fold, episodes: EpisodeList, folder: Path) -> Iterator[dict[str, Any]]:
-    """Writes the supports' masks, and yields each episode's entry in `episodes.json`. Queries get no mask file."""
+    """Writes the supports' masks, and yields each episode's entry in `episodes.json`. Queries get no mask file.
+
+    A deep or EXIF-rotated image, which other code would read differently, is written as methods see it.
+    """
     protocol, split = fold.protocol, fold.protocol.test.split
 
     def write(support: tuple[str, int]) -> Path:
         name = f"{slug(support[0])}-{digest([episodes.data_hash, support, protocol.supports])[:8]}.png"
         return write_image(folder / "supports" / name, split.mask(*support, protocol.supports)).absolute()
 
+    def image_file(name: str) -> str:
+        file = split.files[name][0]
+        if orientation(file)[0] > 1 or (split.stretch and split.stretch.inspect(file)[2]):
+            copy = folder / "images" / f"{slug(name)}-{digest([episodes.data_hash, name])[:8]}.png"
+            file = write_image(copy, split.image(name))
+        return str(file.absolute())
+
+    names = list(dict.fromkeys(name for task in episodes.episodes for name in (task.query, *task.supports)))
+    images = dict(parallel_map(f"Exporting the images of {fold}", names, image_file))
     supports = list(dict.fromkeys((name, task.class_id) for task in episodes.episodes for name in task.supports))
     masks = dict(parallel_map(f"Exporting {fold}", supports, write))
     for episode, mask in zip(episodes.episodes, mask_names(fold, episodes), strict=True):
@@ -52,10 +64,9 @@ def export_episodes(fold: Fold, episodes: EpisodeList, folder: Path) -> Iterator
             "seed": episodes.seed,
             "class_id": episode.class_id,
             "class": split.classes[episode.class_id],
-            "query": str(split.files[episode.query][0].absolute()),
+            "query": images[episode.query],
             "supports": [
-                {"image": str(split.files[name][0].absolute()), "mask": str(masks[name, episode.class_id])}
-                for name in episode.supports
+                {"image": images[name], "mask": str(masks[name, episode.class_id])} for name in episode.supports
             ],
             "prediction": mask,
         }

@@ -11,10 +11,12 @@ from PIL import Image
 
 from protocols import cli
 from protocols.data.masks import decode
+from protocols.episodes.protocol import Protocol
 from protocols.export import export
 from protocols.score import score
 from registry import UserError
-from tests.layouts import save
+from tests.data.test_annotations import WALL, labelme
+from tests.layouts import SHAPE, lines, save
 from tests.tools import read_csv
 
 
@@ -91,3 +93,23 @@ def test_masks_of_other_episodes_are_not_taken(outside, bench, tmp_path, capsys)
     (tmp_path / "episodes.json").write_text("mine")
     with pytest.raises(UserError, match="would be lost"):
         export("isaid-1shot", tmp_path, data=data)
+
+
+def test_deep_and_turned_images_are_exported_as_methods_see_them(tmp_path):
+    noise, turned = np.random.RandomState(0).randint(0, 4000, (3, *SHAPE)), Image.Exif()
+    turned[274] = 3
+    save(tmp_path / "own/deep.png", noise[0].astype(np.uint16))
+    save(tmp_path / "own/plain.png", noise[1].astype(np.uint8))
+    Image.fromarray(noise[2].astype(np.uint8)).save(tmp_path / "own/turned.png", exif=turned)
+    for name in ("deep", "plain", "turned"):
+        labelme(tmp_path / f"own/{name}.json", [("a", WALL)])
+    keys = ["images: own", "annotations: own", "test_share: 1", "exif: apply", "range: [0, 4000]"]
+    for declared in (keys, keys[:-1]):
+        file = lines(tmp_path / "own.yaml", declared)
+        split = Protocol(str(file), tmp_path, {}).test.split
+        listed = json.loads(export(file, tmp_path / "export", episodes=3).read_text())["episodes"]
+        paths = {Path(path) for each in listed for path in (each["query"], each["supports"][0]["image"])}
+        assert len(paths) == 3
+        for path in paths:
+            assert np.array_equal(Image.open(path).convert("RGB"), split.image(re.split("[_.]", path.name)[0] + ".png"))
+    assert tmp_path / "own/plain.png" in paths
