@@ -94,6 +94,8 @@ class Job:
         # Our checkpoints hold every weight or its hash, so the file that their encoder started from is not read.
         settings = self.config.settings if self.header else with_weights_digest(self.config.settings)
         model = [self.config.method, self.config.code, settings, self.origin, [file_digest(file) for file in files]]
+        # With train.shots at the protocol's K the weights are those of the plain run, but the result is another row's.
+        model += sorted(key for key in self.config.changes if key.startswith("train.") and key.endswith(".shots"))
         test = self.fold.test_identity
         return digest(
             [SCORING_REVISION, model, self.train_seed, test, self.options.precision, episodes and episodes.hash]

@@ -44,6 +44,13 @@ def test_a_setting_reuses_the_training_of_another_protocol(bench, tmp_path):
     assert run(bench, file, {"weights": ...}, "isaid-5shot", checkpoint=str(weights)).model.trained_for == "isaid-1shot"
 
 
+def test_a_run_with_the_setting_is_one_row_though_a_plain_run_made_its_training(bench):
+    (plain,) = bench.run("baseline", episodes=2)
+    one, two = bench.run("baseline", {"train.shots": 1}, ["isaid-1shot", "isaid-2shot"], episodes=2, name="Any K")
+    assert [(each.model.name, each.model.changes["train.shots"]) for each in (one, two)] == [("Any K", 1)] * 2
+    assert (one.counts, len(bench.checkpoints())) == (plain.counts, 1)
+
+
 def test_validation_has_the_protocols_k(bench, tmp_path):
     file = plugin(tmp_path, AT_ONE_SHOT, KNOWS_ITS_SHOTS)
     assert run(bench, file, {"protocol.checkpoint": "best"}, "isaid-2shot").protocol.shots == 2
