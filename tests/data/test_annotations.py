@@ -215,6 +215,7 @@ def test_a_data_yaml_gives_the_classes_and_the_splits(paths, tmp_path):
     assert (own.benchmark.classes, [*own.train.areas]) == ({1: "no", 2: "007"}, ["train/images/train.jpg"])
     assert own.test.areas == {"valid/images/valid.jpg": {1: 2500, 2: 100}}
     assert len(indexed(tmp_path, "annotations: data.yaml\ntest_share: 1").areas) == 2
+    assert len(indexed(tmp_path, "annotations: data.yaml\nsource: isaid\nsame_as: {'*': none}").areas) == 2
 
 
 def ground(left, top, right, bottom, crs=PLACE["crs"]):

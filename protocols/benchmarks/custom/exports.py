@@ -37,8 +37,8 @@ def completed(description: Description, sources: Sources) -> Description:
 
 
 def _splits(description: Description, sources: Sources) -> dict[str, Files]:
-    """Returns the sections that a YOLO `data.yaml` gives, unless the description chooses the images itself."""
-    own = description.non_defaults().keys() & {"images", "split", "names", "train", "test", "test_share"}
+    """Returns the sections that a YOLO `data.yaml` gives, unless the description chooses its images or has a source."""
+    own = description.non_defaults().keys() & {"images", "split", "names", "train", "test", "test_share", "source"}
     if own or Path(description.annotations or "").suffix.lower() not in YAML:
         return {}
     if not (split := DataYaml(sources.path("annotations", description.annotations)).test_split):
