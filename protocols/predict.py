@@ -108,7 +108,9 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
     add("--crops", metavar="N", help="the most tiles to take from a large support (default: 5, or 1 with a checkpoint)")
     add("--bands", nargs="+", metavar="N", help="the bands to show as red, green and blue, from 1, or one as grey")
     add("--range", nargs=2, metavar=("BLACK", "WHITE"), help="(default: for over 8 bits, percentiles 2 and 98)")
-    helps = {"checkpoint": "trained weights", "settings": "a method's setting", "precision": "(default: fp32)"}
+    add("--runs", metavar="FOLDER", help="the output folder of the run that --checkpoint names (default: runs)")
+    add("--fold", type=int, metavar="N", help="which fold's checkpoint, of a run or of a path with {fold}")
+    helps = {"checkpoint": "a run's name, or a file", "settings": "a method's setting", "precision": "(default: fp32)"}
     add_options(parser, OPTIONS, **helps, batch_size="tiles in a batch (default: up to 8, or what fits a GPU)")
     return run_command(parser, argv, _command)
 

@@ -20,6 +20,7 @@ from protocols.jobs.config import resolve_config
 from protocols.jobs.job import ModelSpec
 from protocols.jobs.supplied_checkpoint import check_checkpoint, find_checkpoint
 from protocols.options import Options
+from protocols.outputs.named_checkpoints import named_trainings
 from protocols.runtime.console import log, progress
 from registry import IGNORE, UserError
 from registry.labels import resize_labels
@@ -36,6 +37,8 @@ class Predictor:
         supports: Each a `Support`, or an image and its mask.
         method: A registered name, or a Python file.
         unlabelled: More images with the target, for a method that takes some.
+        runs: The output folder in which `checkpoint` may be a run's name.
+        fold: Which fold's checkpoint to take, of that run or of a path with `{fold}`.
         **options: The fields of `TilingOptions`, and those of `run` that `OPTIONS` names.
     """
 
@@ -45,6 +48,8 @@ class Predictor:
         method: str = "dino",
         *,
         unlabelled: Sequence[Source] = (),
+        runs: str | Path = "runs",
+        fold: int | None = None,
         **options: Any,
     ) -> None:
         tiling = {key: options.pop(key) for key in TilingOptions.model_fields if key in options}
@@ -55,7 +60,7 @@ class Predictor:
         if 0 < (self.tiling.tile or 0) < 32:
             raise UserError(f"Cannot use --tile={self.tiling.tile}. Give at least 32, or 0 to see each image whole.")
         shots = self._read_supports([item if isinstance(item, Support) else Support(*item) for item in supports])
-        model = _model_spec(method, len(shots), self.options)
+        model = _model_spec(method, len(shots), self.options, Path(runs), fold)
 
         from protocols.evaluation.fixed_support import FixedSupportModel
         from protocols.jobs.build import load_for_eval
@@ -162,13 +167,24 @@ def _make_shot(view: tuple[np.ndarray, np.ndarray], mask: np.ndarray, raster: Ra
     return pixels, mask
 
 
-def _model_spec(method: str, shots: int, options: Options) -> ModelSpec:
+def _checkpoint_path(checkpoint: str, runs: Path, fold: int | None) -> str:
+    """Returns the file of the run with that name, or else the path as it was given."""
+    if not (trainings := named_trainings(runs, checkpoint)):
+        if fold is None and "{fold}" in checkpoint:
+            raise UserError("--checkpoint holds {fold}. Give its number as --fold.")
+        return checkpoint
+    if len(fitting := [each for each in trainings if fold in (None, each.fold)]) != 1:
+        choices = "".join(f"\n  fold {each.fold}: {each.path}" for each in fitting or trainings)
+        raise UserError(f"Choose one checkpoint of '{checkpoint}' with --fold, or give its path:{choices}")
+    return str(fitting[0].path)
+
+
+def _model_spec(method: str, shots: int, options: Options, runs: Path, fold: int | None) -> ModelSpec:
     name, *others = method_names([method])
     if others:
         raise UserError(f"{method} registers several methods. Give a file with one.")
-    if "{fold}" in (options.checkpoint or ""):
-        raise UserError("predict has no folds. Put a fold's number in --checkpoint, in place of {fold}.")
-    path, meta = find_checkpoint(options.checkpoint, name, 0) if options.checkpoint else (None, None)
+    template = options.checkpoint and _checkpoint_path(options.checkpoint, runs, fold)
+    path, meta = find_checkpoint(template, name, fold or 0) if template else (None, None)
     config = resolve_config(name, RecipeContext("own", shots), "paper", options.overrides, meta or path)
     check_known(options.overrides, [config])
     if path:

@@ -1,13 +1,17 @@
 """A run's name is a label for one model, by which it is listed and scored."""
 
 import shutil
+from functools import partial
 
+import numpy as np
 import pytest
 
 from protocols.commands import ls, rename
 from protocols.commands.ls import listing
+from protocols.jobs.build import weights_hash
+from protocols.predict import Predictor
 from protocols.run import main
-from protocols.training.trainer import Trainer
+from protocols.training.loop import TrainingLoop
 from registry import UserError
 from registry.results import Result
 from tests.tools import python
@@ -89,14 +93,14 @@ def test_a_name_finds_the_checkpoint_of_each_fold(bench, tmp_path, capsys):
 
 
 def test_a_stopped_run_names_what_it_has_and_lists_the_rest(bench, monkeypatch, capsys):
-    def stop_on_fold_1(trainer, stage_dir):
-        if "fold1" in str(stage_dir.folder):
-            trainer._snapshot(stage_dir)
+    def stop_on_fold_1(loop):
+        if "fold1" in str(loop.stage_dir.folder):
+            loop._snapshot()
             raise KeyboardInterrupt
-        finish(trainer, stage_dir)
+        finish(loop)
 
-    finish = Trainer._finish
-    monkeypatch.setattr(Trainer, "_finish", stop_on_fold_1)
+    finish = TrainingLoop._finish
+    monkeypatch.setattr(TrainingLoop, "_finish", stop_on_fold_1)
     with pytest.raises(KeyboardInterrupt):
         bench.run("baseline", folds=[0, 1], name="A")
     assert names(bench) == ["A"]
@@ -114,3 +118,16 @@ def test_a_stopped_run_names_what_it_has_and_lists_the_rest(bench, monkeypatch, 
     ]
     assert "cut.json is damaged" in printed.err
     assert ls.main([str(bench.out / "nowhere")]) == 1
+
+
+def test_predict_takes_a_runs_name_and_a_fold(bench):
+    results = bench.run("baseline", name="Ours", folds=[0, 1], episodes=1)
+    supports = [(np.zeros((64, 64, 3), np.uint8), np.tri(64, dtype=bool))]
+    predictor = partial(Predictor, supports, "baseline", runs=bench.out)
+    pattern = str(bench.out / "checkpoints/*/*-fold{fold}-*/*/weights.safetensors")
+    for checkpoint in ("Ours", pattern):
+        assert weights_hash(predictor(checkpoint=checkpoint, fold=1).method) == results[1].model.weights_hash
+        with pytest.raises(UserError, match="--fold"):
+            predictor(checkpoint=checkpoint)
+    with pytest.raises(UserError, match=r"fold 0: .*\n  fold 1: "):
+        predictor(checkpoint="Ours", fold=2)
