@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from protocols.checkpoints import WEIGHTS, CheckpointMeta
+from protocols.evaluation.results import relative_path
 from protocols.outputs.inputs import Inputs
 from protocols.outputs.names import NAMES_LOCK, conflict, write_name
 from protocols.outputs.runs import RESULTS, Run, group_results, read_files, unfinished_trainings
@@ -23,10 +24,9 @@ from registry.storage import Stored, atomic
 from registry.studies import StudyRun
 
 COPIED: dict[str, type[Stored]] = {
-    "episodes": EpisodeList, "examples": Examples, "inputs": Inputs, "profiles": Profile, "studies": StudyRun,
-    "selections": Selection,
+    "episodes": EpisodeList, "profiles": Profile, "studies": StudyRun, "selections": Selection,
 }  # fmt: skip
-"""Records whose file name identifies them. Two of one name differ at most in dates, timings and paths."""
+"""Records whose file name identifies them. Of two with one name, the first is kept."""
 
 
 @dataclass
@@ -37,6 +37,8 @@ class Merge:
         out: That folder.
         copies: The source of each file that it lacks.
         invocations: The commands' records that are new or have more repeats, by their file.
+        examples: The pictures of each result that gains some, by their file.
+        inputs: The records of inputs that it lacks, by their file.
         results: All the results that it will hold, by their file.
         repeated: How many results were in more than one folder.
         unfinished: The folders of trainings that are left out, as they have not ended.
@@ -45,6 +47,8 @@ class Merge:
     out: Path
     copies: dict[Path, Path] = field(default_factory=dict)
     invocations: dict[Path, Invocation] = field(default_factory=dict)
+    examples: dict[Path, Examples] = field(default_factory=dict)
+    inputs: dict[Path, Inputs] = field(default_factory=dict)
     results: dict[Path, Result] = field(default_factory=dict)
     repeated: int = 0
     unfinished: list[Path] = field(default_factory=list)
@@ -57,8 +61,8 @@ class Merge:
                 if not target.exists():  # a command that is still running may have written it since
                     with atomic(target) as scratch:
                         shutil.copy2(source, scratch)
-            for target, invocation in self.invocations.items():
-                invocation.save(target)
+            for target, record in (self.invocations | self.examples | self.inputs).items():
+                record.save(target)
             for run in group_results(self.results):
                 if run.given_name:
                     run.results = {file: Result.load(file) for file in run.results}
@@ -81,6 +85,8 @@ def plan_merge(folders: Sequence[Path], out: Path, *, checkpoints: bool = True) 
             for file in read_files(folder, f"{name}/**/[!.]*.json", kind.load, errors):
                 _add_file(merge, folder, file)
         _add_invocations(merge, folder, errors)
+        _add_examples(merge, folder, errors)
+        _add_inputs(merge, folder, errors)
         if checkpoints:
             _add_checkpoints(merge, folder, errors)
     _add_results(merge, sources, errors)
@@ -103,6 +109,26 @@ def _add_invocations(merge: Merge, folder: Path, errors: list[str]) -> None:
         known = merge.invocations.get(target) or (Invocation.load(target) if target.exists() else None)
         started = tuple(sorted({*invocation.started, *(known.started if known else ())}))
         merge.invocations[target] = invocation.model_copy(update={"started": started})
+
+
+def _add_examples(merge: Merge, folder: Path, errors: list[str]) -> None:
+    """Joins the pictures of a result, as each folder may hold other chosen episodes of it."""
+    for file, theirs in read_files(folder, "examples/**/[!.]*.json", Examples.load, errors).items():
+        if (kept := _add_file(merge, folder, file)) != file:
+            target = merge.out / file.relative_to(folder)
+            ours = merge.examples.get(target) or Examples.load(kept)
+            if theirs.episodes.keys() - ours.episodes.keys():
+                merge.examples[target] = ours.model_copy(update={"episodes": theirs.episodes | ours.episodes})
+
+
+def _add_inputs(merge: Merge, folder: Path, errors: list[str]) -> None:
+    """Adds the records of inputs. A supplied checkpoint is not copied, so the way to it must now start at `out`."""
+    for file, inputs in read_files(folder, "inputs/**/[!.]*.json", Inputs.load, errors).items():
+        if not (target := merge.out / file.relative_to(folder)).exists():
+            weights = folder / inputs.weights
+            stays = weights.is_file() and not Path(inputs.weights).is_relative_to("checkpoints")
+            moved = {"weights": relative_path(weights, merge.out)} if stays else {}
+            merge.inputs.setdefault(target, inputs.model_copy(update=moved))
 
 
 def _add_checkpoints(merge: Merge, folder: Path, errors: list[str]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from protocols.jobs.supplied_checkpoint import is_shared
 from protocols.outputs.inputs import Inputs
 from registry import METHODS
-from registry.results import Result
+from registry.results import ModelFacts, Result
 
 
 class Command(NamedTuple):
@@ -52,18 +52,29 @@ def _command(out: Path, result: Result) -> Command:
             missing.append(file := f"{facts.benchmark}.yaml")
         protocol = file + facts.name.removeprefix(facts.benchmark)
     if model.origin == "outside":
-        words = ["score", "--name", model.method, "--masks", model.checkpoint]
+        words = ["score", f"--name={model.method}", "--masks", model.checkpoint]
         words += ["--backbone", model.settings["backbone"]]
     else:
         if not inputs.method_file and method not in METHODS.entries:
             missing.append(method := f"{method}.py")
         words = ["run", "--method", method, *_weight_flags(out, result, inputs)]
         words += ["--validate"] * facts.validation
-        words += ["--precision", "bf16"] * (result.provenance.precision == "bf16")
+        words += ["--precision", result.provenance.precision] * (result.provenance.precision != "fp32")
         words += [f"--name={model.name}"] * bool(model.name)
     words += ["--protocol", protocol, "--episodes", str(len(result.counts))]
     words += ["--data", _shown(inputs.data)] if inputs.data and facts.data != "generated" else []
-    return Command(tuple(words), tuple(settings_of(result, out / inputs.weights).items()), tuple(missing))
+    settings = settings_of(result, out / inputs.weights) | dict(_watching(result.model))
+    return Command(tuple(words), tuple(settings.items()), tuple(missing))
+
+
+def _watching(model: ModelFacts) -> Iterator[tuple[str, Any]]:
+    """Yields the settings that watched a training. Its checkpoint holds the scores, so they move the identities."""
+    if model.origin == "trained" and model.changes.get("protocol.checkpoint") != "best":
+        for stage, curves in model.curves.items():
+            if curves.miou[1:]:
+                yield f"train.{stage}.validate_every", curves.miou[1][0]
+                yield f"train.{stage}.validate_on", curves.classes
+                yield f"train.{stage}.validate_episodes", curves.episodes
 
 
 def _weight_flags(out: Path, result: Result, inputs: Inputs) -> list[str]:

@@ -5,7 +5,9 @@ import shutil
 import pytest
 
 from protocols.commands.merge import merge
+from protocols.outputs.inputs import Inputs
 from registry import UserError
+from registry.examples import Example, Examples, examples_path
 from registry.invocations import Invocation
 from registry.results import Result
 from tests.results import STORED, result
@@ -51,6 +53,25 @@ def test_another_date_or_device_is_no_conflict(tmp_path):
     kept = Result.load(out / "results/agmtr/a.json")
     assert (kept.provenance, kept.model.name) == (first.provenance, "Ours")
     assert Invocation.load(out / "invocations/a.json").started == ("2029", "2030")
+
+
+def test_the_pictures_of_episodes_that_were_chosen_in_any_folder_are_kept(tmp_path):
+    folders = [folder(tmp_path / name, made("a")) for name in "xyz"]
+    for number, path in enumerate(folders, 1):
+        example = Example(**dict.fromkeys(("support", "support_mask", "query", "truth", "found"), path.name))
+        Examples(episodes={0: example, number: example}).save(examples_path(path, "a"))
+    for out in (tmp_path / "new", folders[0]):
+        merge(folders, out)
+        joined = Examples.load(examples_path(out, "a")).episodes
+        assert {number: each.query for number, each in joined.items()} == {0: "x", 1: "x", 2: "y", 3: "z"}
+
+
+def test_a_supplied_checkpoint_is_still_found_from_the_merged_folder(tmp_path):
+    other = folder(tmp_path / "lab/runs", made("a"))
+    (tmp_path / "lab/theirs.safetensors").touch()
+    Inputs(weights="../theirs.safetensors").save(other / "inputs/a.json")
+    merge(other, tmp_path / "runs")
+    assert (tmp_path / "runs" / Inputs.find(tmp_path / "runs", "a").weights).is_file()
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,7 @@ def rerun(row, out, to):
         ),
         ({"protocol.min_area": 9, "test.protocol.min_area": 2048, "protocol.novel_images": "keep"}, {}),
         ({"test.protocol.sampler": "class", "protocol.holdout": 1}, {"validation": True, "seeds": [1, 2]}),
+        ({"train.validate_every": 1, "train.validate_on": "test", "train.validate_episodes": 2}, {"precision": "tf32"}),
     ],
 )
 def test_a_training_is_reproduced(settings, options, bench, tmp_path):
@@ -65,6 +66,6 @@ def test_outside_masks_are_scored_again(bench, tmp_path, monkeypatch):
     )
     for name in mask_names(*episode_lists(file, Options.parse(options))[0]):
         save(tmp_path / "theirs" / name, np.ones(SHAPE, np.uint8))
-    (scored,) = score.score(file, tmp_path / "theirs", "Theirs", out=bench.out, **options)
+    (scored,) = score.score(file, tmp_path / "theirs", "-Theirs", out=bench.out, **options)
     monkeypatch.chdir(tmp_path)
-    assert rerun("Theirs", bench.out, tmp_path / "again") == ({scored.identity}, 1)
+    assert rerun("-Theirs", bench.out, tmp_path / "again") == ({scored.identity}, 1)

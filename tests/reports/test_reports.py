@@ -292,5 +292,5 @@ def test_a_finished_run_adds_its_pictures_on_request(bench):
         assert 100 * (found & truth).sum() / (found | truth).sum() == pytest.approx(ious[place], abs=2)
         assert len(example.activations) == 6
     kinds = sorted(file.stem.rpartition("-")[2] for file in bench.out.glob("figures/*.pdf"))
-    assert kinds == ["agents", "classes", "extremes", "extremes", "grid"]
-    assert Page(bench.out / "report.html").tags.count("img") == 5
+    assert kinds == ["agents", "classes", "extremes", "extremes", "grid", "training"]
+    assert Page(bench.out / "report.html").tags.count("img") == 6
