@@ -29,7 +29,10 @@ needs_real_data = pytest.mark.skipif(not REAL.is_dir(), reason="the real samples
 OURS = sorted(name for name, entry in METHODS.entries.items() if entry.module.startswith("methods."))
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIDE = 64
-SMALL = {}
+SMALL = {
+    "cyctr": {"width": 32},
+    "sccan": {"width": 32, "grid": 16, "blocks": 2},
+}
 """Settings that narrow the heads which a small backbone leaves large."""
 PLACE = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.5, 0, 400_000, 0, -0.5, 5_000_000)}
 
@@ -90,8 +93,9 @@ def episodes_of(method, queries, supports, masks, unlabelled=None, seeds=None):
         pad = torch.nn.utils.rnn.pad_sequence
         inspected = {name: pad([torch.from_numpy(each[name]) for each in found], True) for name in found[0]}
         others = by_episode(method.as_unlabelled(method.encode(images), inspected))
+    sizes = {"size": torch.tensor(queries.shape[-2:]).expand(len(queries), 2)} if method.wants_sizes else {}
     return Episodes(
-        method.as_query(method.encode(queries)),
+        method.as_query(method.encode(queries) | sizes) | sizes,
         by_episode(method.as_support(method.encode(supports.flatten(0, 1)), masks.flatten(0, 1))),
         others,
         tuple(seeds or range(len(queries))),

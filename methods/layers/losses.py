@@ -69,8 +69,22 @@ def cross_entropy(logits: Tensor, masks: Tensor, target_weight: float = 1.0) -> 
     return weighted_cross_entropy(logits[:, None], masks, class_weights(masks, target_weight) * (masks != IGNORE))[0]
 
 
-def dice(probability: Tensor, masks: Tensor) -> Tensor:
-    """Returns the images' mean Dice loss, 1 − 2Σqy / (Σq² + Σy²), of `(B, 1, h, w)` probabilities q, once resized."""
+def dice(probability: Tensor, masks: Tensor, weights: Tensor | float = 1.0) -> Tensor:
+    """Returns the images' mean Dice loss, 1 − 2Σqy / (Σq² + Σy²), of `(B, 1, h, w)` probabilities q, once resized.
+
+    Any `(B, H, W)` pixel weights apply within each sum.
+    """
     predicted = resize(probability.float(), masks.shape[-2:])[:, 0] * (masks != IGNORE)
     truth = (masks == 1).float()
-    return (1 - 2 * (predicted * truth).sum(dim=(1, 2)) / (predicted**2 + truth).sum(dim=(1, 2)).clamp(min=1e-8)).mean()
+    overlap, sizes = ((terms * weights).sum(dim=(1, 2)) for terms in (predicted * truth, predicted**2 + truth))
+    return (1 - 2 * overlap / sizes.clamp(min=1e-8)).mean()
+
+
+def two_class_dice(logits: Tensor, masks: Tensor, target_weight: float = 1.0) -> Tensor:
+    """Returns CyCTR's and SCCAN's loss: the sum of `dice` over the sigmoids of `(B, 2, h, w)` logits, once resized.
+
+    As released, an ignored pixel is not left out: it belongs to neither class, so both sigmoids are pushed down there.
+    """
+    background, target = resize(logits.float(), masks.shape[-2:]).sigmoid().split(1, dim=1)
+    weights = class_weights(masks, target_weight)
+    return dice(background, (masks == 0).long(), weights) + dice(target, (masks == 1).long(), weights)

@@ -25,7 +25,7 @@ from registry import METHODS
 from registry.method import Method, Target
 from registry.network import Task
 from tests.parity import standins
-from tests.tools import OURS, episodes_of
+from tests.tools import OURS, SMALL, episodes_of
 
 FOLDER = Path(__file__).parent / "stored"
 SIDE = 96
@@ -84,6 +84,8 @@ def seeded_network(name, shots, **changes):
     settings = {"backbone": "test_resnet", "weights": "random", "size": SIDE} | encoder | changes
     if name in ("apm", "protoformer"):  # by default the last grid is one cell here, too little for a stable batch norm
         settings["scales"] = (12, 8, 6, 4)
+    if name in ("cyctr", "sccan"):
+        settings |= SMALL[name]
     network = seed_weights(cls(cls.Settings.parse(settings), Task(shots, BASE_CLASSES)))
     for encoder in network.encoders():
         encoder.load_pretrained()  # loads nothing, but dino derives its position directions there
