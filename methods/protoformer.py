@@ -1,6 +1,5 @@
 """ProtoFormer (Cao et al., "Prototype as Query for Few Shot Semantic Segmentation"), which APM builds on."""
 
-import math
 from collections.abc import Mapping
 
 import torch
@@ -11,18 +10,11 @@ from methods.bases.recipes import protoformer_recipes
 from methods.layers.convs import favour_prior
 from methods.layers.enrichment import PASCAL_SCALES, Enrichment
 from methods.layers.losses import dice
+from methods.layers.positions import sine_code
 from registry import METHODS
 from registry.method import Episodes, Prediction, Target
 from registry.network import Task
 from registry.recipes import Recipe
-
-
-def sine_code(side: int, device: torch.device) -> Tensor:
-    """Returns DETR's `(side², 64)` sine position encoding: 32 channels for the row, then 32 for the column."""
-    coordinates = torch.arange(1, side + 1, device=device) * 2 * math.pi / (side + 1e-6)
-    angles = coordinates[:, None] / 10_000 ** (torch.arange(0, WIDTH // 2, 2, device=device) / (WIDTH // 2))
-    code = torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)
-    return torch.cat([code.repeat_interleave(side, dim=0), code.repeat(side, 1)], dim=1)
 
 
 class PrototypeDecoder(nn.Module):
@@ -44,7 +36,7 @@ class PrototypeDecoder(nn.Module):
         token, memory = prototype[:, None].float(), query.flatten(2).mT.float()
         placed = token + self.position
         token = self.own_norm(token + self.dropout(self.own(placed, placed, token)[0]))
-        keys = memory + sine_code(query.shape[-1], query.device)
+        keys = memory + sine_code(query.new_ones(query.shape[-2:], dtype=torch.bool), WIDTH)
         token = self.cross_norm(token + self.dropout(self.cross(token + self.position, keys, memory)[0]))
         return self.last_norm(self.feed_forward(token))[:, 0]
 

@@ -87,7 +87,7 @@ def test_parity(case, bench, tmp_path):
         classes = torch.tensor([1, 2], device=DEVICE)
         prediction, masks = segment(without_dropout(method.train()), size, [seed, seed + 1], classes)
         total = sum(method.losses(prediction, Target(masks)).values())
-        assert float(total) == pytest.approx(float(expected["loss"]), rel=1e-4)
+        assert total.item() == pytest.approx(float(expected["loss"]), rel=1e-4)
 
 
 @pytest.fixture(scope="module")
