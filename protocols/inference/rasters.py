@@ -1,172 +1,44 @@
-"""Reads an image of any size, bit depth and number of bands, window by window, as 8-bit RGB."""
+"""How `predict` opens its images and cuts them into tiles."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import cv2
 import numpy as np
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
-from protocols.data.images import read_image
-from protocols.data.tiffs import naming_errors, needs_rasterio, open_tiff
-from registry import UserError
-from registry.extras import require
-from registry.records import Record
-
-MAX_SIDE = 200_000
+from protocols.data.annotations.survey import Lines
+from protocols.data.rasters import Raster, Reading, opened
+from protocols.inference.supports import Source
 
 
-class Window(NamedTuple):
-    """A rectangle of pixels."""
-
-    top: int
-    left: int
-    height: int
-    width: int
-
-    @property
-    def slices(self) -> tuple[slice, slice]:
-        """The slices of its rows and its columns."""
-        return slice(self.top, self.top + self.height), slice(self.left, self.left + self.width)
-
-
-class Reading(Record):
-    """Options for converting a raster's samples to 8-bit RGB.
+class TilingOptions(Reading):
+    """Options for reading supports and cutting images into tiles.
 
     Attributes:
-        bands: The three bands to show as red, green and blue, or the one to show as grey, counting from 1.
-        range: The values that become black and white. By default, 8-bit samples stay as they are, and each band of a
-            deeper image is stretched between its 2nd and 98th percentiles.
+        label: The target in masks that hold several values: a value or `red,green,blue`, several joined by +, or `any`.
+            In files of shapes, a value is a class's name.
+        class_key: The attribute that holds the class in VIA, GeoJSON and shapefiles, or `none` for one class.
+        class_name: What the target is called, for a method that takes its name.
+        lines: The width of the lines and points among shapes, or `fill` if lines are outlines.
+        tile: The side of tiles, or 0 to see each image whole. By default it follows the size of the supports' objects.
+        overlap: The share of a tile that the next one covers too.
+        crops: The most tiles that are taken from a large support: by default 5, but 1 with a checkpoint.
     """
 
-    bands: tuple[PositiveInt, ...] | None = None
-    range: tuple[float, float] | None = None
+    label: str | None = None
+    class_key: str | None = None
+    class_name: str | None = None
+    lines: Lines = None
+    tile: int | None = Field(None, ge=0, le=8192)
+    overlap: float = Field(0.25, ge=0, le=0.75)
+    crops: PositiveInt | None = None
 
+    @classmethod
+    def _from_text(cls, key: str, value: Any) -> Any:
+        keeps_text = key in ("class_key", "class_name")  # there, `none` is a value
+        return value if keeps_text else super()._from_text(key, value)
 
-class Raster(ABC):
-    """An image that is read by window, with a mask of the pixels that hold data.
-
-    Attributes:
-        name: Its name in messages.
-        shape: Its height and width.
-        geo: The georeferencing that rasterio needs to write an aligned file; empty if it has none.
-    """
-
-    def __init__(self, name: str, shape: tuple[int, int], reading: Reading, depth: np.dtype) -> None:
-        self.name, self.shape, self.geo = name, shape, dict[str, Any]()
-        self._range, self._unstretched = reading.range, depth == np.uint8 and reading.range is None
-        if reading.range and reading.range[0] >= reading.range[1]:
-            raise UserError("--range takes the value of black, then a higher one for white. Swap them.")
-
-    @property
-    def whole(self) -> Window:
-        """The window that covers the whole image."""
-        return Window(0, 0, *self.shape)
-
-    def read(self, window: Window, longest: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """Returns `(H, W, 3)` uint8 pixels and `(H, W)` bool validity, at most `longest` a side. No data is black."""
-        samples, present = self._valid_samples(window, longest)
-        valid = np.asarray(present.any(axis=-1))
-        if not self._unstretched:
-            low, high = self._stretch_limits
-            stretched = np.nan_to_num((samples.astype(np.float32) - low) * (255 / (high - low)))
-            samples = (stretched.clip(0, 255) + 0.5).astype(np.uint8)
-        pixels = samples * (valid[..., None] if self._unstretched else present)
-        return np.ascontiguousarray(np.broadcast_to(pixels, (*valid.shape, 3))), valid
-
-    def _valid_samples(self, window: Window, longest: int | None) -> tuple[np.ndarray, np.ndarray]:
-        scale = min(1, (longest or MAX_SIDE) / max(window.height, window.width))
-        shape = max(1, round(window.height * scale)), max(1, round(window.width * scale))
-        samples, present = self._read_samples(window, shape)
-        return samples, present & np.isfinite(samples) if samples.dtype.kind == "f" else present
-
-    @cached_property
-    def _stretch_limits(self) -> tuple[np.ndarray, np.ndarray]:
-        if self._range:
-            return np.float32(self._range[:1]), np.float32(self._range[1:])  # type: ignore[arg-type,return-value]
-        samples, present = (np.moveaxis(array, 2, 0) for array in self._valid_samples(self.whole, 1024))
-        bands = [band[valid] if valid.any() else [0] for band, valid in zip(samples, present, strict=True)]
-        low, high = np.array([np.percentile(band, [2, 98]) for band in bands], np.float32).T
-        return low, np.where(high > low, high, low + 1)
-
-    @abstractmethod
-    def _read_samples(self, window: Window, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the window's one or three bands at that shape, and where each of them holds data."""
-
-
-class ArrayRaster(Raster):
-    """An image in memory."""
-
-    def __init__(self, name: str, samples: np.ndarray, reading: Reading) -> None:
-        if samples.ndim not in (2, 3) or not samples.size or samples.dtype.kind not in "uif":
-            raise UserError(f"{name} has the shape {samples.shape} and the type {samples.dtype}. Give (H, W, 3) RGB.")
-        super().__init__(name, (samples.shape[0], samples.shape[1]), reading, samples.dtype)
-        samples = np.atleast_3d(samples)
-        bands = _choose_bands(name, samples.shape[2], reading, ())
-        self.samples = samples if bands == list(range(1, samples.shape[2] + 1)) else samples[..., np.array(bands) - 1]
-
-    def _read_samples(self, window: Window, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
-        samples = self.samples[window.slices]
-        if shape != samples.shape[:2]:
-            samples = samples if samples.dtype in (np.uint8, np.uint16) else samples.astype(np.float32)
-            samples = np.atleast_3d(cv2.resize(samples, shape[::-1], interpolation=cv2.INTER_AREA))
-        return samples, np.ones(samples.shape, bool)
-
-
-class TiffRaster(Raster):
-    """A TIFF that rasterio reads from disk, window by window."""
-
-    def __init__(self, dataset: Any, reading: Reading) -> None:
-        super().__init__(dataset.name, (dataset.height, dataset.width), reading, np.dtype(dataset.dtypes[0]))
-        if max(self.shape) > MAX_SIDE:
-            raise UserError(f"{self.name} has a side of more than {MAX_SIDE:,} pixels. Cut it into parts.")
-        self.dataset, roles = dataset, [role.name for role in dataset.colorinterp]
-        self.bands = _choose_bands(self.name, dataset.count, reading, roles)
-        self.palette = None
-        if roles == ["palette"]:
-            self.palette, self._unstretched = np.array(list(dataset.colormap(1).values()), np.uint8)[:, :3], True
-        points, points_crs = dataset.gcps
-        if dataset.crs or not dataset.transform.is_identity:
-            self.geo = {"crs": dataset.crs, "transform": dataset.transform}
-        elif points:
-            self.geo = {"crs": points_crs or require("rasterio", "geo").CRS(), "gcps": points}
-        self.geo |= {"rpcs": dataset.rpcs} if dataset.rpcs else {}
-
-    def _read_samples(self, window: Window, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
-        spans = tuple((span.start, span.stop) for span in window.slices)
-        request = {"indexes": self.bands, "window": spans, "out_shape": (len(self.bands), *shape)}
-        with naming_errors(self.name):
-            samples = self.dataset.read(**request).transpose(1, 2, 0)
-            masks = self.dataset.read_masks(**request).transpose(1, 2, 0)
-        samples = samples if self.palette is None else self.palette[samples[..., 0]]
-        return samples, np.broadcast_to(masks > 0, samples.shape)
-
-
-@contextmanager
-def opened(image: Path | np.ndarray, reading: Reading) -> Iterator[Raster]:
-    """Yields the raster of a file or of an array, and closes the file afterwards."""
-    if isinstance(image, np.ndarray):
-        yield ArrayRaster("The array", image, reading)
-    elif not image.is_file():
-        raise UserError(f"There is no file {image}. Check the path.")
-    elif needs_rasterio(image):
-        with open_tiff(image) as dataset:
-            yield TiffRaster(dataset, reading)
-    else:
-        yield ArrayRaster(str(image), read_image(image, scene=True, deep=True), reading)
-
-
-def _choose_bands(name: str, count: int, reading: Reading, roles: Any) -> list[int]:
-    if reading.bands:
-        if len(reading.bands) not in (1, 3) or max(reading.bands) > count:
-            raise UserError(f"{name} has {count} bands. Give one or three of them as --bands, counting from 1.")
-        return list(reading.bands)
-    if {"red", "green", "blue"} <= set(roles):
-        return [roles.index(role) + 1 for role in ("red", "green", "blue")]
-    if (shown := count - ("alpha" in roles[-1:])) not in (1, 3):
-        raise UserError(f"{name} has {count} bands, and does not say which are colours. Give --bands RED GREEN BLUE.")
-    return list(range(1, shown + 1))
+    def open(self, image: Source) -> AbstractContextManager[Raster]:
+        """Returns a context manager that yields the raster of a file or an array."""
+        return opened(image if isinstance(image, np.ndarray) else Path(image).expanduser(), self)

@@ -27,7 +27,7 @@ def preflight(jobs: Sequence[Job], hardware: Hardware) -> None:
     trainings: dict[str, dict[object, Job]] = defaultdict(dict)
     for job in jobs:
         if not job.trained:  # jobs that differ only in their test share one training
-            training = digest([job.fold.protocol.trained_as, [stage.to_dict() for stage in job.config.stages]])
+            training = digest([_trained_as(job), [stage.to_dict() for stage in job.config.stages]])
             trainings[training].setdefault(next(job.stage_checkpoints()).folder, job)
     for service in jobs[0].options.log if trainings else ():
         require(service, service)
@@ -44,6 +44,10 @@ def preflight(jobs: Sequence[Job], hardware: Hardware) -> None:
                 pass
 
 
+def _trained_as(job: Job) -> str:
+    return job.fold.trained_as(job.config.stages[-1].shots)
+
+
 def _log_estimate(jobs: Sequence[Job], hardware: Hardware) -> None:
     first, seconds, steps = jobs[0], 0.0, 0
     title, recipe = first.config.title, first.config.recipe
@@ -56,13 +60,13 @@ def _log_estimate(jobs: Sequence[Job], hardware: Hardware) -> None:
             length = config.stage.length(dataset.images)
             left += length - _steps_taken(job, index, length)
         if left:
-            validation = validation_of(first, config.stage, network, hardware) if config.episodic else None
+            validation = validation_of(first, config, network, hardware) if config.episodic else None
             trainer = Trainer(network, dataset, hardware, alone=True)
             steps += left
             seconds += left / trainer.steps * training_seconds(trainer, validation)
     long = seconds > LONG_SECONDS and recipe != "quick"
     log(
-        f"Training {title} on {first.fold.protocol.trained_as} with recipe {recipe}: {steps:,} steps to go, about "
+        f"Training {title} on {_trained_as(first)} with recipe {recipe}: {steps:,} steps to go, about "
         f"{duration(seconds)} on {hardware.name}."
         + (" For a result in minutes, stop and use --recipe quick." if long else "")
     )

@@ -27,7 +27,7 @@ def execute(jobs: Sequence[Job], options: Options) -> None:
     A job that another command is working on is postponed, then waited for, and taken over if that command died.
     """
     hardware = Hardware.of(options)
-    with hardware.oom_hint():
+    with hardware.oom_hint(), distributed.leaving_on_error(on_gpu=hardware.device.type == "cuda"):
         preflight(jobs, hardware)
         postponed = []
         for job in jobs:
@@ -55,9 +55,9 @@ def _train(job: Job, stage_dir: StageCheckpoint, finished: Sequence[StageCheckpo
     fold, config, validation = job.fold, stage_dir.config, None
     if config.episodic:
         network = load_stages(job.model, finished, config)
-        if fold.train_sampler.scarce:
-            log(f"Left out of training on {fold}, for too few images: {fold.describe_scarce(fold.train_sampler)}.")
-        validation = validation_of(job, config.stage, network, hardware)
+        if (sampler := fold.train_sampler_for(config.shots)).scarce:
+            log(f"Left out of training on {fold}, for too few images: {fold.describe_scarce(sampler)}.")
+        validation = validation_of(job, config, network, hardware)
     else:
         network = load_pretrained(build_model(job.model, config))
     dataset = train_dataset(network, fold, config.stage, job.train_seed)

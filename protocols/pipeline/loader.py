@@ -81,7 +81,7 @@ class Loader:
         self.method, self.training, protocol = method, augmentation is not None, fold.protocol
         self.augmentation = augmentation or Augmentation(method.frame)
         if self.training:
-            self.split, self.sampler, self.supports = protocol.train.split, fold.train_sampler, "dense"
+            self.split, self.sampler, self.supports = protocol.train.split, fold.train_sampler_for(shots), "dense"
         else:
             self.split, self.sampler, self.supports = protocol.test.split, fold.test_sampler, protocol.supports
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from protocols.episodes.fold import Fold
 from protocols.episodes.sampler import Cycle
+from protocols.pipeline.checks import checked_features
 from protocols.pipeline.encoder import stack_arrays
 from protocols.pipeline.loader import EpisodeKeys, ImageKey, Loader, Sample
 from protocols.pipeline.transforms import Augmentation
@@ -83,7 +84,9 @@ class EpisodeDataset(TrainDataset):
         """Returns the method's `loss_weights` for the episodes."""
         masks = stack_arrays([samples[keys.query].mask for keys in items]).long()
         supports = stack_arrays([samples[key].mask for keys in items for key in keys.supports])
-        return self.loader.method.loss_weights(masks, supports.unflatten(0, (len(items), -1)))
+        method = self.loader.method
+        weights = method.loss_weights(masks, supports.unflatten(0, (len(items), -1)))
+        return checked_features(method, "loss_weights", weights, len(items))
 
 
 class SegmentationDataset(TrainDataset):

@@ -1,7 +1,8 @@
 """Takes the optimiser steps of one stage.
 
 The data, the learning rate and the dropout of a step depend only on the step's number. No step reads a value back from
-the device, so the host can queue the next step while a GPU works.
+the device, so the host can queue the next step while a GPU works. The exception is SGD in fp16, whose
+loss scaler reads whether the gradients overflowed.
 """
 
 import sys
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from protocols.pipeline.cache import FeatureCache
+from protocols.pipeline.checks import checked_losses, checked_prediction
 from protocols.pipeline.disk_spill import SpillingCache
 from protocols.pipeline.encoder import EpisodeEncoder, has_batch_statistics, to_device, to_images
 from protocols.runtime import distributed
@@ -168,7 +170,9 @@ class Trainer:
                 share = len(rows) / (self.stage.batch if self.data_parallel else count)
                 total = torch.stack([loss.float() for loss in losses.values()]).sum()
                 # DDP averages over the processes, and their shares already sum to 1.
-                self.scaler.scale(total * (share * (distributed.WORLD_SIZE if replicated else 1))).backward()
+                total = self.scaler.scale(total * (share * (distributed.WORLD_SIZE if replicated else 1)))
+                with self.hardware.float32_rounding(self.precision):
+                    total.backward()
             for name, loss in losses.items():
                 totals[name] += loss.detach().float() * share
         return dict(totals)
@@ -176,7 +180,7 @@ class Trainer:
     def _losses(self, batch: Batch, rows: slice) -> Losses:
         try:
             with self.hardware.autocast(self.precision):
-                return self._forward(batch, rows)
+                return checked_losses(self.network, self._forward(batch, rows))
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):
                 raise
@@ -193,7 +197,8 @@ class Trainer:
             images = to_images([samples[item].pixels for item in items], device)
             return self.network.losses(images, to_device([samples[item].mask for item in items], device).long())
         classes = sent(torch.tensor([self.dataset.class_indices[keys.episode.class_id] for keys in items]), device)
-        prediction = self.network.segment(self.encoder.episodes(items, lambda _: samples, classes))
+        episodes = self.encoder.episodes(items, lambda _: samples, classes)
+        prediction = checked_prediction(self.network, self.network.segment(episodes), len(items))
         masks = to_device([samples[keys.query].mask for keys in items], device).long()
         weights = {name: tensor[rows] for name, tensor in batch.weights.items()}
         return self.network.losses(prediction, Target(masks, self.step / self.steps, weights))

@@ -8,9 +8,9 @@ from protocols import checkpoints
 from protocols.checkpoints import CheckpointMeta
 from protocols.jobs.scoring import Progress
 from protocols.outputs.inputs import Inputs
-from protocols.training.trainer import ResumeState
+from protocols.training.loop import ResumeState
 from registry.episodes import EpisodeList
-from registry.examples import Examples
+from registry.examples import Examples, Selection
 from registry.metrics import score
 from registry.profiles import Profile
 from registry.results import Result
@@ -28,6 +28,8 @@ STORED = ROOT / "tests" / "stored"
         (EpisodeList, "episodes-1"),
         (Progress, "progress-1"),
         (ResumeState, "position-1"),
+        (Examples, "examples-1"),
+        (CheckpointMeta, "header-2"),
     ],
 )
 def test_earlier_formats_open_whole(kind, name):
@@ -40,11 +42,14 @@ def test_earlier_formats_open_whole(kind, name):
     ("kind", "name"),
     [
         (Result, "result-3"),
+        (CheckpointMeta, "header-3"),
+        (ResumeState, "position-2"),
         (Inputs, "inputs-1"),
         (Progress, "progress-2"),
         (Profile, "profile-1"),
         (StudyRun, "study-1"),
-        (Examples, "examples-1"),
+        (Examples, "examples-2"),
+        (Selection, "selection-1"),
     ],
 )
 def test_the_present_formats_open_whole(kind, name):

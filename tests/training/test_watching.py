@@ -9,6 +9,8 @@ from protocols.checkpoints import CheckpointMeta
 from protocols.training import estimate, loggers
 from protocols.training.trainer import Trainer
 from registry.curves import thinned
+from reports.figures.charts import training_chart
+from reports.report import write_report
 from tests.tools import read_csv
 from tests.training.test_steps import CPU, Hardware, trainer_of
 
@@ -21,7 +23,7 @@ def test_a_long_curve_is_thinned_to_means():
 
 
 def test_validation_is_shown_everywhere_and_changes_neither_the_weights_nor_the_row(bench, capsys):
-    (watched,) = bench.run("baseline", WATCHED, validation=True)
+    (watched,) = bench.run("baseline", WATCHED, validation=True, device="cpu")
     printed, (file,) = capsys.readouterr().err, bench.checkpoints()
     curves = CheckpointMeta.of(file).curves
     assert (curves.classes, curves.episodes, curves.chosen_step) == ("held-out", 12, 5)
@@ -35,8 +37,8 @@ def test_validation_is_shown_everywhere_and_changes_neither_the_weights_nor_the_
         (str(step), "yes" if step == 5 else "", pytest.approx(miou, rel=1e-5)) for step, miou in curves.miou
     ]
 
-    (untrained,) = bench.run("baseline", {"train.steps": 0}, validation=True)
-    (plain,) = bench.run("baseline", {"train.steps": 5}, validation=True, out=bench.out / "plain")
+    (untrained,) = bench.run("baseline", {"train.steps": 0}, validation=True, device="cpu")
+    (plain,) = bench.run("baseline", {"train.steps": 5}, validation=True, device="cpu", out=bench.out / "plain")
     assert (curves.miou[0][1], curves.miou[-1][1]) == (untrained.scores.miou, plain.scores.miou)
     assert (plain.model.weights_hash, plain.model.changes) == (watched.model.weights_hash, watched.model.changes)
     assert bench.job("baseline", {"train.steps": 5}, validation=True).trained
@@ -83,7 +85,7 @@ def test_every_service_gets_the_curves_in_one_run_across_a_resume(bench, monkeyp
 
     sent, send = [], wandb.Run.log
     monkeypatch.setattr(wandb.Run, "log", lambda run, row, **how: sent.append((run.id, row)) or send(run, row, **how))
-    curves = run_with_a_crash(bench, monkeypatch, log=["tensorboard", "wandb", "mlflow"])
+    curves = run_with_a_crash(bench, monkeypatch, device="cpu", log=["tensorboard", "wandb", "mlflow"])
     wandb.teardown()
 
     events = EventAccumulator(str(*bench.out.glob("logs/tensorboard/*/*/*"))).Reload()
@@ -129,3 +131,15 @@ def test_the_estimate_counts_cached_images_once_and_the_optimiser_once_a_step(be
         real.train_step(batch)
     assert clock[0] == 68 + 3 * 30
     assert estimated == pytest.approx(clock[0], rel=0.15)
+
+
+def test_the_report_draws_the_curves_and_says_what_chose_the_checkpoint(bench):
+    (result,) = bench.run("baseline", WATCHED | {"protocol.checkpoint": "best"}, validation=True)
+    curves = result.model.curves["episodic"]
+    loss, scores = ([line.get_xydata().tolist() for line in axes.lines] for axes in training_chart([result]).axes)
+    assert loss == [[list(point) for point in curves.loss]]
+    assert scores == [[list(point) for point in curves.miou], [[curves.chosen_step, result.scores.miou]]]
+    write_report(bench.out)
+    page = (bench.out / "report.html").read_text("utf-8")
+    assert "<figcaption>Training of Baseline" in page
+    assert "chosen on the held-out episodes that it is scored on" in page
