@@ -31,7 +31,8 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIDE = 64
 SMALL = {
     "cyctr": {"width": 32},
-    "sccan": {"width": 32, "grid": 16, "blocks": 2},
+    # Unweighted, its sigmoids saturate on background at the rate with which the tests overfit.
+    "sccan": {"width": 32, "grid": 16, "blocks": 2, "target_weight": 6},
 }
 """Settings that narrow the heads which a small backbone leaves large."""
 PLACE = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.5, 0, 400_000, 0, -0.5, 5_000_000)}

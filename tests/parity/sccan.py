@@ -1,2 +1,2 @@
 def settings(case):
-    return {"size": case["size"], "width": ..., "grid": ..., "blocks": ...}
+    return {"size": case["size"], "width": ..., "grid": ..., "blocks": ..., "target_weight": ...}
