@@ -78,7 +78,7 @@ def check(protocol: str, *, overlays: str | Path | None = None, **options: Any) 
         if overlays:
             _write_overlays(fold, Path(overlays))
         try:
-            _ = fold.test_sampler
+            _ = fold.test_sampler, fold.target_free
         except UserError as raised:
             refusal = refusal or str(raised)
     counts["folds"] = {fold.number: _pool_sizes(fold) for fold in folds}

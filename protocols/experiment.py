@@ -11,7 +11,7 @@ from protocols.episodes.fold import Fold
 from protocols.episodes.protocol import Protocol
 from protocols.jobs.config import MethodConfig, resolve_config
 from protocols.jobs.job import Job
-from protocols.jobs.leaks import unseen_part
+from protocols.jobs.leaks import unseen_part, untrained_part
 from protocols.jobs.supplied_checkpoint import check_checkpoint, find_checkpoint
 from protocols.options import Options
 from protocols.outputs.inputs import save_inputs
@@ -131,6 +131,8 @@ def _jobs(methods: Sequence[str], name: str, options: Options) -> Iterator[Job]:
             path, header = find_checkpoint(template, method, fold.number) if template else (None, None)
             config = resolve_config(method, fold.protocol.recipe_context, recipe, overrides, header or path)
             test_fold = unseen_part(fold, path, header, options) if path else fold
+            if config.stages and not path:
+                test_fold = untrained_part(fold, lists)
             drawn = lists if test_fold is fold else [test_fold.episodes(old.seed, len(old.episodes)) for old in lists]
             if path:
                 check_checkpoint(path, header, config, options)

@@ -124,7 +124,7 @@ def _listing() -> str:
 
     sections = {
         "Methods": {name: entry.summary for name, entry in METHODS.entries.items()},
-        "Protocols (add -bbox or -scribble for weak supports)": {
+        "Protocols (add -bbox or -scribble for weak supports, and -absent for queries without the class)": {
             f"{name}-<K>shot": entry.summary for name, entry in BENCHMARKS.entries.items()
         },
         "Studies": {name: f"{read_study(name)[1].title}." for name in FILES},
@@ -148,7 +148,8 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
     parser = new_parser(program, __doc__)
     names: dict[str, Any] = {**MANY, "metavar": "NAME"}
     parser.add_argument("--method", dest="methods", **names, help="registered methods, or .py files that register some")
-    parser.add_argument("--protocol", dest="protocols", **names, help="<benchmark>-<K>shot[-bbox|-scribble], or YAML")
+    pattern = "<benchmark>-<K>shot[-bbox|-scribble][-absent], or YAML"
+    parser.add_argument("--protocol", dest="protocols", **names, help=pattern)
     parser.add_argument("--study", **names, help="named sweeps, or YAML files of your own")
     parser.add_argument("--list", action="store_true", help="show the methods, the protocols and the studies")
     add_options(parser, Options.model_fields)

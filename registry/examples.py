@@ -77,12 +77,15 @@ def shared_indices(counts: tuple[Counts, ...]) -> list[int]:
     return list(firsts.values())[:SHARED]
 
 
-def extreme_indices(counts: tuple[Counts, ...]) -> tuple[list[int], list[int]]:
-    """Returns the indices of the best episodes by IoU, and of the worst. Ties go to the larger target."""
+def extreme_indices(counts: tuple[Counts, ...], *, absent: bool = False) -> tuple[list[int], list[int]]:
+    """Returns the indices of the best episodes by IoU, and of the worst. Ties go to the larger target.
+
+    With `absent`, target-free episodes are left out, as their IoU is 0 whatever was marked.
+    """
     areas = [row.true_positive + row.false_negative for row in counts]
+    indices = [index for index, area in enumerate(areas) if area or not absent]
     best, worst = (
-        sorted(range(len(counts)), key=lambda index: (sign * counts[index].iou, -areas[index]))[:EXTREMES]
-        for sign in (-1, 1)
+        sorted(indices, key=lambda index: (sign * counts[index].iou, -areas[index]))[:EXTREMES] for sign in (-1, 1)
     )
     return best, worst
 

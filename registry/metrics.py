@@ -1,7 +1,7 @@
 """Scores from the pixel counts of episodes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -27,6 +27,11 @@ class Counts(NamedTuple):
     def iou(self) -> float:
         """The IoU of this episode alone, in percent."""
         return 100 * self.true_positive / max(1, self.true_positive + self.false_positive + self.false_negative)
+
+    @property
+    def target_free(self) -> bool:
+        """Whether the query has no pixel of the class."""
+        return not (self.true_positive or self.false_negative)
 
 
 def confusion(found: Any, truth: Any) -> list[Any]:
@@ -75,12 +80,21 @@ def bootstrap_miou(counts: Sequence[Counts], data_hash: str) -> np.ndarray:
     and its name, so all results on that data meet the same resamples, and their differences are paired.
     """
     queries, _, pooled = _pool(counts)
-    weights, means = np.stack([_poisson_weights(data_hash, query) for query in queries]).T, []
-    weights[~weights.any(axis=1)] = 1  # a resample without any image has no score
-    for chunk in np.array_split(weights, RESAMPLES // 100):
-        intersection, union = chunk.astype(float) @ pooled
+    means = []
+    for intersection, union in _resampled(queries, pooled, data_hash):
         means.append(_ratio(intersection, union).sum(axis=1) / np.maximum((union > 0).sum(axis=1), 1))
     return np.concatenate(means)
+
+
+def false_positive_share(counts: Sequence[Counts]) -> float:
+    """Returns the percentage of the target-free queries' pixels that are marked, pooled before dividing."""
+    return float(_ratio(*_pool_target_free(counts)[1].sum(axis=(1, 2))))
+
+
+def bootstrap_false_positive_share(counts: Sequence[Counts], data_hash: str) -> np.ndarray:
+    """Returns the false-positive share in each of the resamples of `bootstrap_miou`."""
+    sums = _resampled(*_pool_target_free(counts), data_hash)
+    return np.concatenate([_ratio(*each.sum(axis=2)) for each in sums])
 
 
 def bootstrap_interval(resamples: np.ndarray) -> tuple[float, float]:
@@ -98,6 +112,21 @@ def _pool(counts: Sequence[Counts]) -> tuple[list[str], list[int], np.ndarray]:
     np.add.at(pooled[0], (query_of, class_of), hits)
     np.add.at(pooled[1], (query_of, class_of), hits + extra + missed)
     return queries.tolist(), classes.tolist(), pooled
+
+
+def _pool_target_free(counts: Sequence[Counts]) -> tuple[list[str], np.ndarray]:
+    """Returns each target-free episode's query, and the `(2, episodes, 1)` numbers of marked and of all pixels."""
+    rows = [row for row in counts if row.target_free]
+    marked, unmarked = np.array([[row.false_positive for row in rows], [row.true_negative for row in rows]], float)
+    return [row.query for row in rows], np.stack([marked, marked + unmarked])[..., None]
+
+
+def _resampled(queries: Sequence[str], pooled: np.ndarray, data_hash: str) -> Iterator[np.ndarray]:
+    """Yields the `(2, resamples, n)` weighted sums of `(2, queries, n)` pixel counts, 100 resamples at a time."""
+    weights = np.stack([_poisson_weights(data_hash, query) for query in queries]).T
+    weights[~weights.any(axis=1)] = 1  # a resample without any image has no score
+    for chunk in np.array_split(weights, RESAMPLES // 100):
+        yield chunk.astype(float) @ pooled
 
 
 def _ratio(intersection: np.ndarray, union: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, ClassVar, Literal
 
 from registry.curves import Curves
-from registry.metrics import Counts, Scores
+from registry.metrics import Counts, Scores, false_positive_share
 from registry.recipes import Stage
 from registry.records import Record
 from registry.storage import Stored
@@ -118,6 +118,11 @@ class ProtocolFacts(Record):
     seed: int
     episodes_hash: str
 
+    @property
+    def absent(self) -> bool:
+        """Whether half of the queries lack their episode's class."""
+        return self.name.endswith("-absent")
+
 
 class Provenance(Record):
     """How the score was computed.
@@ -164,3 +169,8 @@ class Result(Stored):
     def partial(self) -> bool:
         """Whether a tested class drew no episode, and so is missing from the mean."""
         return self.scores.class_iou.keys() != self.protocol.classes.keys()
+
+    @property
+    def false_positive_share(self) -> float | None:
+        """Under `-absent`, the percentage of the target-free queries' pixels that are marked."""
+        return false_positive_share(self.counts) if self.protocol.absent else None

@@ -17,7 +17,7 @@ from reports.formats.terminal import as_text
 from reports.frame import table_key
 from reports.output import locked_output
 from reports.tables import Report
-from reports.tabular.comparison import INTERVALS, describe_data, rows_by_table
+from reports.tabular.comparison import FALSE_POSITIVES, INTERVALS, describe_data, rows_by_table
 from reports.tabular.estimates import Estimate
 from reports.tabular.lookup import names_of, rows_called
 from reports.tabular.measures import Measure
@@ -26,6 +26,7 @@ from reports.tabular.table import Column, Line, Table
 
 HEADERS = ("A", "B", "K", "Fold", "Verdict")
 SCORE_COLUMNS = [Column("", "mIoU of A", 0), Column("", "mIoU of B", 0), Column("", "A − B", 0, "+.2f")]
+ABSENT_COLUMNS = [Column("", "FP of A", 0), Column("", "FP of B", 0), Column("", "FP, A − B", 0, "+.2f")]
 SPREAD_COLUMNS = [Column("", "Seed SD of A", 0), Column("", "Seed SD of B", 0)]
 
 
@@ -56,11 +57,14 @@ def compare(folder: str | Path, first: str, second: str) -> Report:
 
 def _table(name: str, lines: Sequence[Line], facts: ProtocolFacts) -> Table:
     caption = f"mIoU (%) on shared episodes of {describe_data(facts)}. {INTERVALS}"
-    if any(any(line.values[len(SCORE_COLUMNS) :]) for line in lines):
-        return Table(name, caption, name, HEADERS, SCORE_COLUMNS + SPREAD_COLUMNS, lines)
+    columns = SCORE_COLUMNS
+    if facts.absent:
+        caption, columns = f"{caption} {FALSE_POSITIVES} The verdict is on mIoU.", SCORE_COLUMNS + ABSENT_COLUMNS
+    if any(any(line.values[len(columns) :]) for line in lines):
+        return Table(name, caption, name, HEADERS, columns + SPREAD_COLUMNS, lines)
     caption += " Use several training seeds to see how far checkpoints differ."
-    lines = [line._replace(values=line.values[: len(SCORE_COLUMNS)]) for line in lines]
-    return Table(name, caption, name, HEADERS, SCORE_COLUMNS, lines)
+    lines = [line._replace(values=line.values[: len(columns)]) for line in lines]
+    return Table(name, caption, name, HEADERS, columns, lines)
 
 
 def _lines(one: Row, other: Row) -> Iterator[Line]:
@@ -87,7 +91,16 @@ def _lines(one: Row, other: Row) -> Iterator[Line]:
                 "Mean" if fold is None else str(fold),
                 verdict,
             )
-            yield Line(labels, [Estimate(a.value), Estimate(b.value), a - b, *spreads], notes)
+            measure, values = Measure(facts.benchmark, shots, "false_positive_share", fold), _difference(a, b)
+            share_a, share_b = (row.estimate(measure, intervals=True) for row in shared)
+            if share_a and share_b:
+                values += _difference(share_a, share_b)
+            yield Line(labels, [*values, *spreads], notes)
+
+
+def _difference(a: Estimate, b: Estimate) -> list[Estimate]:
+    """Returns both values without their intervals, and their difference with its own."""
+    return [Estimate(a.value), Estimate(b.value), a - b]
 
 
 def _command(folder: Path, first: str, second: str) -> None:

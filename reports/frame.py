@@ -22,6 +22,7 @@ COLUMNS: dict[str, Callable[[Result], Any]] = {
     "miou_low": lambda result: result.scores.interval[0],
     "miou_high": lambda result: result.scores.interval[1],
     "fb_iou": lambda result: result.scores.fb_iou,
+    "false_positive_share": lambda result: result.false_positive_share if result.protocol.absent else float("nan"),
     "partial": lambda result: result.partial,
     "eval_seconds": lambda result: result.provenance.eval_seconds,
     "backbone": lambda result: result.model.settings["backbone"],
@@ -86,7 +87,8 @@ def grouped_by(results: Sequence[Result], *columns: str) -> dict[Any, list[Resul
 
 def table_key(facts: ProtocolFacts) -> str:
     """Returns the digest that the results of one table share: of the benchmark, the data and the rules."""
-    return digest([facts.benchmark, facts.definition, facts.data_hash, facts.changes, facts.validation])
+    absent = ["absent"] if facts.absent else []
+    return digest([facts.benchmark, facts.definition, facts.data_hash, facts.changes, facts.validation, *absent])
 
 
 def format_settings(settings: Mapping[str, Any]) -> list[str]:

@@ -6,8 +6,9 @@ from functools import cached_property
 from protocols.episodes.protocol_data import ProtocolData
 from protocols.episodes.sampler import Sampler
 from protocols.runtime.console import log_once
+from protocols.runtime.seeding import shuffled
 from registry import UserError
-from registry.episodes import EpisodeList
+from registry.episodes import Episode, EpisodeList
 from registry.results import ProtocolFacts
 
 MAX_OVERLAP = 0.25
@@ -78,11 +79,55 @@ class Fold:
 
     def episodes(self, seed: int, count: int) -> EpisodeList:
         """Returns `count` test episodes for a seed. Protocols with weak and with dense supports get the same ones."""
+        if not self.protocol.absent:
+            return self.usual_episodes(seed, count)
+        if count % 2:
+            raise UserError(f"{self.protocol.name} draws its episodes in pairs. Give an even --episodes, not {count}.")
+        usual = self.usual_episodes(seed, count // 2)
+        episodes = tuple(each for episode in usual.episodes for each in self._pair(episode))
+        return EpisodeList(**dict(usual) | {"episodes": episodes})
+
+    def usual_episodes(self, seed: int, count: int) -> EpisodeList:
+        """Returns the test episodes that the protocol has without `-absent`, whose queries all hold their class."""
         protocol = self.protocol
         episodes = tuple(self.test_sampler.episodes(f"test/{self.number}/{seed}", range(count)))
         return EpisodeList(
             protocol=protocol.dense_name, fold=self.number, seed=seed, data_hash=protocol.test.hash, episodes=episodes
         )
+
+    def _pair(self, episode: Episode) -> list[Episode]:
+        """Returns the episode and its target-free twin, shuffled so that a place in the list gives nothing away."""
+        if not (twin := self.test_sampler.without_target(episode, self.target_free[episode.class_id])):
+            raise UserError(
+                f"In {self}, every image without {self.protocol.benchmark.classes[episode.class_id]} shares a scene "
+                "with one episode's supports. Add such images from other scenes, or drop protocol.scenes=different."
+            )
+        return list(shuffled([episode, twin], f"{episode.seed}/order"))
+
+    @cached_property
+    def target_free(self) -> dict[int, list[str]]:
+        """Under `-absent`, each class's test images in which neither they nor a copy have a pixel of it."""
+        protocol, test, sampler = self.protocol, self.protocol.test, self.test_pools
+        if not protocol.absent:
+            return {}
+        trained = {test.pixels[name] for name in self.training_images} if protocol.validate else set()
+        scorable = (name for name in sampler.names if test.areas[name] or test.others[name][0])
+        names, pools = [name for name in scorable if test.pixels[name] not in trained], {}
+        for label in sampler.classes:
+            holding = {test.pixels[name] for name, areas in test.areas.items() if label in areas}
+            pools[label] = [name for name in names if test.pixels[name] not in holding]
+        if lacking := [protocol.benchmark.classes[label] for label, pool in pools.items() if not pool]:
+            images = "image that --validate keeps out of training" if protocol.validate else "labelled image"
+            raise UserError(
+                f"{self} needs queries without the class, but in {test.split.folder}, every {images} holds "
+                f"{' and '.join(lacking)}. Add images without it, choose other --folds, or drop -absent."
+            )
+        return pools
+
+    @property
+    def test_images(self) -> list[str]:
+        """The images that a test episode may have as its query or as a support."""
+        return sorted({*self.test_pools.queries}.union(*self.target_free.values()))
 
     @cached_property
     def training_copies(self) -> list[str]:

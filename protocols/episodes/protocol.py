@@ -12,7 +12,7 @@ from registry import BENCHMARKS, UserError
 from registry.errors import nearest
 
 MAX_SHOTS = 100
-NAME = re.compile(r"(.+?)(?:-([1-9][0-9]{0,8})shot)?(?:-(bbox|scribble))?", re.DOTALL)
+NAME = re.compile(r"(.+?)(?:-([1-9][0-9]{0,8})shot)?(-absent)?(?:-(bbox|scribble))?(-absent)?", re.DOTALL)
 FILE_SUFFIXES = (".yaml", ".yml", ".py")
 
 
@@ -20,7 +20,7 @@ class Protocol(ProtocolData):
     """A protocol, looked up by its name, that builds its folds.
 
     Args:
-        name: `<benchmark>-<K>shot[-bbox|-scribble]`. The benchmark may be a user's file, which needs no suffix.
+        name: `<benchmark>-<K>shot[-bbox|-scribble][-absent]`. The benchmark may be a user's file, which needs no K.
         data: The data set's folder, or a folder that holds data sets by name.
         overrides: Rules that differ from the benchmark's.
         validate: Whether to test on held-out base classes, on training images, and never open the test split.
@@ -55,9 +55,14 @@ class Protocol(ProtocolData):
         return Fold(self, number, novel, tuple(sorted({*base} - {*held_out})), held_out, tested=held_out)
 
 
-def _parse_name(name: str, data: Path) -> tuple[Benchmark, int, str]:
-    match = NAME.fullmatch(name)
-    base, shots, supports = match.groups() if match else ("", None, None)
+def split_name(name: str) -> tuple[str, str, str, bool]:
+    """Returns a protocol's benchmark, K and weak supports, each empty if not given, and whether it has `-absent`."""
+    base, shots, before, supports, after = match.groups("") if (match := NAME.fullmatch(name)) else [""] * 5
+    return base, shots, supports, bool(before or after)
+
+
+def _parse_name(name: str, data: Path) -> tuple[Benchmark, int, str, bool]:
+    base, shots, supports, absent = split_name(name)
     if shots and int(shots) > MAX_SHOTS:
         raise UserError(f"'{name}' has more than {MAX_SHOTS} shots, which is the limit. Use fewer.")
     if base.lower().endswith(FILE_SUFFIXES):
@@ -66,15 +71,16 @@ def _parse_name(name: str, data: Path) -> tuple[Benchmark, int, str]:
 
         custom = CustomBenchmark(Path(base).expanduser(), data)
         tested = Transfer(custom, data) if custom.description.source or custom.description.same_as else custom
-        return tested, int(shots or custom.description.shots), supports or custom.description.supports
+        return tested, int(shots or custom.description.shots), supports or custom.description.supports, absent
     if not shots or base not in BENCHMARKS.entries:
         count = (re.findall(r"[1-9][0-9]*(?=.?shot|$)", name) or ["1"])[-1]
-        suffixes = ("", "-bbox", "-scribble")
+        suffixes = [weak + ending for weak in ("", "-bbox", "-scribble") for ending in ("", "-absent")]
         names = (f"{known}-{count}shot{suffix}" for known in BENCHMARKS.entries for suffix in suffixes)
         raise UserError(
             f"Unknown protocol '{name}'.{nearest(name, names)} Give a YAML file, or write <benchmark>-<K>shot with K "
-            f"from 1, then -bbox or -scribble if you like. The benchmarks are: {', '.join(BENCHMARKS.entries)}."
+            f"from 1, then -bbox or -scribble, and -absent, if you like. "
+            f"The benchmarks are: {', '.join(BENCHMARKS.entries)}."
         )
     benchmark = BENCHMARKS.get(base)()
     benchmark.name = base
-    return benchmark, int(shots), supports or "dense"
+    return benchmark, int(shots), supports or "dense", absent

@@ -32,6 +32,7 @@ class ProtocolData:
         benchmark: The benchmark that is tested, under the test's rules.
         source: The one that is trained on, under the training's rules. It differs only in cross-domain protocols.
         supports: The labels of test supports: `dense`, `bbox` or `scribble`.
+        absent: Whether half of the test queries lack their episode's class.
     """
 
     def __init__(
@@ -39,19 +40,21 @@ class ProtocolData:
         benchmark: Benchmark,
         shots: int,
         supports: str,
+        absent: bool,
         data: Path,
         overrides: Mapping[str, Any],
         test_overrides: Mapping[str, Any],
         validate: bool,
     ) -> None:
-        self.shots, self.supports = shots, supports
+        self.shots, self.supports, self.absent = shots, supports, absent
         source = benchmark.source or benchmark
         self._default_rules = benchmark.rules, source.rules
         self.benchmark = benchmark.with_rules(_merge_rules(benchmark, {**overrides, **test_overrides}, other=source))
         self.source = source.with_rules(_merge_rules(source, overrides, other=benchmark))
         self.rules, self.data, self.validate = self.benchmark.rules, data, validate
-        self.dense_name = f"{benchmark.name}-{self.shots}shot"
-        self.name = self.dense_name if self.supports == "dense" else f"{self.dense_name}-{self.supports}"
+        stem, ending = f"{benchmark.name}-{shots}shot", "-absent" if absent else ""
+        self.dense_name = stem + ending
+        self.name = self.dense_name if supports == "dense" else f"{stem}-{supports}{ending}"
 
         if fixed := sorted(test_overrides.keys() & {"folds", "holdout", "unpaired", *source.rules.TRAINING_ONLY}):
             raise UserError(f"protocol.{fixed[0]} cannot differ between training and test. Drop 'test.' before it.")

@@ -65,6 +65,7 @@ class Sampler:
         self.scarce = [label for label in self.pools if self.most_shots(label) < shots]
         self.classes = [label for label in self.pools if label not in self.scarce]
         self.queries = sorted({name for label in self.classes for name in self.pools[label]})
+        self._original_of: dict[Episode, Episode] = {}
 
     def most_shots(self, label: int) -> int:
         """Returns the largest number of supports that every query of the class can have."""
@@ -85,8 +86,20 @@ class Sampler:
             others = self._draw_others(self.pools[label], query, f"{seed}/supports")
             yield Episode(label, query, tuple(islice(others, self.shots)), seed)
 
+    def without_target(self, episode: Episode, target_free: Sequence[str]) -> Episode | None:
+        """Returns the episode with one of those images as its query, or None if each is in a support's scene."""
+        taken = set(map(self.scene_of, episode.supports))
+        for name in shuffled(target_free, f"{episode.seed}/absent"):
+            if self.scene_of(name) not in taken:
+                self._original_of[twin := episode._replace(query=name)] = episode
+                return twin
+        return None
+
     def unlabelled(self, episode: Episode, count: int, source: str) -> list[str]:
         """Returns up to `count` images outside the episode, from the `source`: its `class` or the whole `split`."""
+        if original := self._original_of.get(episode):
+            # A target-free query leaves one more image in a small pool, and that number would give it away.
+            count = len(self.unlabelled(original, count, source))
         pool = self.pools[episode.class_id] if source == "class" else self.names
         others = self._draw_others(pool, episode.query, f"{episode.seed}/unlabelled", episode.supports)
         return list(islice(others, count))

@@ -31,7 +31,8 @@ def save_examples(job: Job, hardware: Hardware, result: Result | None = None, ch
         chosen: The indices of episodes to save besides the first, the best and the worst.
     """
     episodes, result = job.lists[0].episodes, result or Result.load(job.result_path(job.lists[0]))
-    path, (best, worst) = examples_path(job.options.out, result.identity), extreme_indices(result.counts)
+    path = examples_path(job.options.out, result.identity)
+    best, worst = extreme_indices(result.counts, absent=result.protocol.absent)
     examples = dict(Examples.load(path).episodes) if path.exists() else {}
     indices = defaultdict(list)  # a list may hold an episode twice
     for index in sorted({*shared_indices(result.counts), *best, *worst, *chosen} - examples.keys()):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -67,9 +68,15 @@ class Job:
             return "checkpoint" if self.header else "imported"
         return "trained" if self.config.stages else "untrained" if self.config.recipe else "training-free"
 
+    @cached_property
+    def validation_list(self) -> EpisodeList:
+        """The episodes that watch its training or choose its checkpoint: the same with and without `-absent`."""
+        first = self.lists[0]
+        return self.fold.usual_episodes(first.seed, len(first.episodes)) if self.fold.protocol.absent else first
+
     def stage_checkpoints(self) -> Iterator[StageCheckpoint]:
         """Yields each stage's checkpoint folder, up to the first that is unfinished."""
-        return stage_checkpoints(self.config, self.fold, self.train_seed, self.lists[0], self.options)
+        return stage_checkpoints(self.config, self.fold, self.train_seed, self.validation_list, self.options)
 
     @property
     def trained(self) -> bool:

@@ -1,5 +1,6 @@
 """Keeps a checkpoint from being scored on the classes and the images that it was trained on."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from protocols.episodes.fold import Fold
 from protocols.options import Options
 from protocols.runtime.console import log
 from registry import UserError
+from registry.episodes import EpisodeList
 from registry.errors import NoData
 
 
@@ -41,6 +43,25 @@ def unseen_part(fold: Fold, path: Path, header: CheckpointMeta | None, options: 
     if classes or images:
         log(f"Left out of {fold}, as {path} was trained on them: {len(images):,} images, and {names or 'no class'}.")
     return rest if classes or images else fold
+
+
+def untrained_part(fold: Fold, lists: Sequence[EpisodeList]) -> Fold:
+    """Returns the fold to score a training on. `-absent` shares the usual training, which may see its other queries."""
+    protocol = fold.protocol
+    if not protocol.absent or protocol.rules.seen == "allow":
+        return fold
+    trained = {protocol.train.pixels[name] for name in fold.training_images}
+    seen = frozenset(name for name in fold.test_images if protocol.test.pixels[name] in trained)
+    if seen and protocol.rules.seen == "skip":
+        log(f"Left out of {fold}, as copies of training images: {len(seen):,} target-free images.")
+        return replace(fold, skipped_images=seen)
+    if drawn := seen.intersection(episode.query for episodes in lists for episode in episodes.episodes):
+        raise UserError(
+            f"Training would see {len(drawn):,} of the target-free queries of {fold}, such as a copy of "
+            f"{protocol.test.split.files[min(drawn)][0]}. Remove the copies, or leave those queries out with "
+            "--set protocol.seen=skip."
+        )
+    return fold
 
 
 def _seen_classes(header: CheckpointMeta, fold: Fold) -> list[int]:
@@ -78,7 +99,7 @@ def _seen_counterparts(header: CheckpointMeta, fold: Fold) -> list[int]:
 
 def _seen_images(path: Path, header: CheckpointMeta, fold: Fold) -> list[str]:
     """Returns the images of the test episodes that the training saw."""
-    protocol, queries = fold.protocol, fold.test_pools.queries
+    protocol, queries = fold.protocol, fold.test_images
     if header.seen_images is not None:
         seen = set(header.seen_images)
         return [name for name in queries if protocol.test.pixels[name] in seen]

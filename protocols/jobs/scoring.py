@@ -125,7 +125,8 @@ def _save_results(
     for episodes in lists:
         short = sum(len(sampler.unlabelled(episode, count, source)) < count for episode in episodes.episodes)
         listed = [outcomes[episode] for episode in episodes.episodes]
-        counts, similarity = [outcome.counts for outcome in listed], _mean_similarity(listed)
+        with_target = [outcome for outcome in listed if not (job.fold.protocol.absent and outcome.counts.target_free)]
+        counts, similarity = [outcome.counts for outcome in listed], _mean_similarity(with_target)
         share = seconds * len(listed) / len(outcomes)
         run_info = provenance(hardware.name, job.options.precision, batch_size, share, short)
         save_result(job.options.out, job.identity(episodes), model, job.fold, episodes, run_info, counts, similarity)
@@ -138,7 +139,7 @@ def _mean_similarity(outcomes: Sequence[Outcome]) -> float | None:
         if outcome.similarity is None:
             return None
         by_class[outcome.counts.class_id].append(outcome.similarity)
-    return fmean(map(fmean, by_class.values()))
+    return fmean(map(fmean, by_class.values())) if by_class else None
 
 
 def _model_facts(job: Job, method: Method) -> ModelFacts:

@@ -29,7 +29,7 @@ def validation_of(job: Job, config: StageConfig, method: Method, hardware: Hardw
             "train.validate_every needs classes that are not trained on. Add --validate to hold some base classes out, "
             "or --set train.validate_on=test to watch the test classes, which then choose nothing."
         )
-    episodes = job.lists[0].episodes[: stage.validate_episodes or (None if chooses else WATCHED_EPISODES)]
+    episodes = job.validation_list.episodes[: stage.validate_episodes or (None if chooses else WATCHED_EPISODES)]
     miou = partial(_miou, method, config, job, hardware)
     return Validation(miou, episodes, "held-out" if protocol.validate else "test", chooses)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from protocols.episodes.protocol import NAME
+from protocols.episodes.protocol import split_name
 from protocols.evaluation.results import now
 from protocols.experiment import check_known, jobs_for, protocol_for, run_jobs
 from protocols.jobs.job import Job
@@ -80,23 +80,26 @@ def _study_jobs(
         except UserError as error:
             raise UserError(f"{file}, row {list(variant.cells)}: {error}") from None
         rows.append((variant, jobs))
+    if len(absent := {job.fold.protocol.absent for _, jobs in rows for job in jobs}) > 1:
+        raise UserError(f"{file} would mix protocols with and without -absent in one table. Run it once for each.")
     benchmarks = dict.fromkeys(job.fold.protocol.benchmark.name for job in rows[0][1])
     other = [Path(method).stem] if method and method != study.method else []
     other += [benchmark for benchmark in benchmarks if benchmark not in study.benchmarks]
+    other += ["absent"] if any(absent) else []
     return "-".join([file.stem, *other]), study, rows
 
 
 def _protocols(file: Path, study: Study, variant: Variant, given: Sequence[str]) -> Iterator[str]:
     """Yields a row's protocols. `given` ones replace the study's benchmarks, and set K and labels if it has none."""
     for name in list(map(str, given)) or [_resolve_name(file, entry) for entry in study.benchmarks]:
-        benchmark, shots, supports = match.groups() if (match := NAME.fullmatch(name)) else (name, None, None)
+        benchmark, shots, supports, absent = split_name(name)
         weak = (variant.supports or supports or "dense").replace("dense", "")
         for count in [variant.shots] if variant.shots else study.shots or [shots or 1]:
-            yield f"{benchmark}-{count}shot-{weak}" if weak else f"{benchmark}-{count}shot"
+            yield "-".join(filter(None, [f"{benchmark}-{count}shot", weak, "absent" if absent else ""]))
 
 
 def _is_weak(protocol: object) -> bool:
-    return str(protocol).endswith(("-bbox", "-scribble"))
+    return bool(split_name(str(protocol))[2])
 
 
 def _resolve_name(file: Path, name: str) -> str:

@@ -54,7 +54,7 @@ def activation_grid(result: Result, examples: Examples) -> Figure:
 
 def extremes_grid(result: Result, examples: Examples) -> Figure:
     """Returns the best episodes and then the worst, a column each."""
-    indices = [index for group in extreme_indices(result.counts) for index in group]
+    indices = [index for group in extreme_indices(result.counts, absent=result.protocol.absent) for index in group]
     chosen = [examples.episodes[index] for index in indices]
     titles = [f"{_class_name(result, index)}\nIoU {result.counts[index].iou:.1f}" for index in indices]
     return _grid(_inputs(chosen) | {"Prediction": list(map(_prediction, chosen))}, titles)

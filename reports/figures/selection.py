@@ -55,6 +55,8 @@ def picked(episodes: Sequence[Candidate], pick: Pick, count: int, *, per_class: 
     best: dict[tuple[str, str], Candidate] = {}
     for episode in sorted(episodes, key=lambda episode: -episode.merit(pick)):
         query = "" if per_class else episode.results[0].counts[episode.number].query
+        if (first := episode.results[0]).protocol.absent and first.counts[episode.number].target_free:
+            continue  # its IoU is 0 whatever was marked
         if pick != "gap" or episode.merit(pick) > 0:
             best.setdefault((episode.class_name, query), episode)
     if not best:

@@ -48,7 +48,10 @@ def components_csv(profiles: Sequence[Profile]) -> str:
 def results_csv(results: Sequence[Result], history: History = NO_HISTORY) -> str:
     """Returns a row for each result, with the columns of `reports.results_frame` as far as `identity`."""
     frame = labelled_frame(results, history).loc[:, :"identity"].map(_as_text)
-    scores = {name: frame[name].map(_percent) for name in ("miou", "miou_low", "miou_high", "fb_iou")}
+    if not any(result.protocol.absent for result in results):
+        frame = frame.drop(columns="false_positive_share")
+    percentages = ("miou", "miou_low", "miou_high", "fb_iou", "false_positive_share")
+    scores = {name: frame[name].map(_percent) for name in percentages if name in frame}
     return _csv(frame.assign(partial=frame["partial"].map({True: "true", False: "false"}), **scores))
 
 

@@ -13,7 +13,7 @@ from reports.frame import format_settings, grouped_by
 from reports.markup import cited, joined
 from reports.paper.spec import RowSpec, TableSpec
 from reports.references import method_keys
-from reports.tabular.comparison import Style, class_columns, describe_data
+from reports.tabular.comparison import Style, absent_note, class_columns, describe_data
 from reports.tabular.costs import is_profile_of, latest_profiles
 from reports.tabular.estimates import Estimate
 from reports.tabular.lookup import names_of, one_row, rows_called
@@ -56,12 +56,15 @@ def described_table(
                 changes = {each for own in entry.rows.values() for each in own.changes if not _is_set(each, row)}
                 notes = [*entry.notes(), *settings_notes(changes, everywhere)]
                 lines.append(Line(entry.cells, values[number], notes, group=row.group))
+            elif not row.scores and absent_note(results):
+                raise UserError("Published scores are not of an -absent protocol. Quote them in another table.")
             else:
                 lines.append(_quoted_line(row, spec, columns))
     data = dict.fromkeys(describe_data(result.protocol) for result in results)
     shots = {f"{result.protocol.shots}-shot." for result in results}
     subject = "IoU (%) of each class" if "classes" in spec.columns else "Scores (%)"
     caption = [f"{subject} on {'; '.join(data)}.", *(shots if len(shots) == 1 else ()), *style.caption(lines)]
+    caption += [] if "classes" in spec.columns else absent_note(results)
     table = Table(
         name,
         " ".join([*caption, *speed_note(layout, measured)]),

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 INTERVALS = "Brackets hold 95 % bootstrap intervals over query images, which hold for these checkpoints only."
+FALSE_POSITIVES = "FP is the percentage of the target-free queries' pixels that are marked; lower is better."
 MAX_CLASSES = 30
 """The most classes that fit a table. `classes.csv` has them all."""
 
@@ -47,7 +48,8 @@ PLAIN = Style()
 def table_name(facts: ProtocolFacts) -> str:
     """Returns the file name of the table that such results go into, while it is the newest with that name."""
     benchmark = f"{facts.benchmark}-validation" if facts.validation else facts.benchmark
-    return slug("-".join([benchmark, *format_settings(facts.changes)]))
+    absent = ["absent"] if facts.absent else []
+    return slug("-".join([benchmark, *absent, *format_settings(facts.changes)]))
 
 
 def rows_by_table(results: Sequence[Result], history: History = NO_HISTORY) -> dict[str, list[Row]]:
@@ -118,6 +120,15 @@ def labelled_frame(results: Sequence[Result], history: History = NO_HISTORY) -> 
 
 def describe_data(facts: ProtocolFacts) -> str:
     """Returns a caption's words for the data. Only the benchmark's own test data gets its bare title."""
+    return _describe_images(facts) + (", with half of the queries lacking the class" if facts.absent else "")
+
+
+def absent_note(results: Sequence[Result]) -> list[str]:
+    """Returns the caption's sentence on the false-positive share, if any of the results has one."""
+    return [FALSE_POSITIVES] if any(result.protocol.absent for result in results) else []
+
+
+def _describe_images(facts: ProtocolFacts) -> str:
     if facts.validation:
         images = "generated scenes" if facts.data == "generated" else "training images"
         return f"held-out base classes of {facts.title} ({images}; not test scores)"
@@ -141,12 +152,17 @@ def _table(name: str, rows: Sequence[Row], style: Style) -> Table:
         if style.intervals and several_trainings:
             columns[measure("spread")] = column("Seed SD", 0)
         columns[measure("fb_iou")] = column("FB-IoU")
+        if facts.absent:
+            titles = {fold: f"Fold-{fold}" for fold in range(facts.folds)} | {None: "Mean"}
+            for fold, title in titles.items():
+                columns[measure("false_positive_share", fold)] = Column(f"{shots}-shot FP", title, -1)
     table = _filled(name, "mIoU and FB-IoU (%)", rows, columns, intervals=style.intervals)
     lines = list(table.lines)
     if style.published and not facts.definition:
         mains = [paper for paper in published_tables().values() if facts.benchmark in paper.main_for]
         lines += [line for paper in mains for line in quoted_lines(paper, lines, list(columns), results)]
-    return replace(table, caption=" ".join([table.caption, *style.caption(lines)]), lines=lines)
+    caption = [table.caption, *absent_note(results), *style.caption(lines)]
+    return replace(table, caption=" ".join(caption), lines=lines)
 
 
 def _filled(

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
-from registry.metrics import bootstrap_interval, bootstrap_miou
+from registry.metrics import bootstrap_false_positive_share, bootstrap_interval, bootstrap_miou
 from registry.results import Result
 
 
@@ -30,6 +30,14 @@ class Estimate:
     def of_miou(cls, result: Result) -> "Estimate":
         """Returns a result's mIoU with its resamples."""
         return cls(result.scores.miou, bootstrap_miou(result.counts, result.protocol.data_hash), result.scores.interval)
+
+    @classmethod
+    def of_false_positive_share(cls, result: Result, *, intervals: bool) -> "Estimate | None":
+        """Returns a result's false-positive share if it has one, and with `intervals` its resamples."""
+        if (share := result.false_positive_share) is None:
+            return None
+        resamples = bootstrap_false_positive_share(result.counts, result.protocol.data_hash) if intervals else None
+        return cls(share, resamples)
 
     @property
     def interval(self) -> tuple[float, float] | None:

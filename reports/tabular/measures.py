@@ -12,8 +12,8 @@ class Measure(NamedTuple):
     Attributes:
         benchmark: On which benchmark; empty for the mean over the table's benchmarks.
         shots: K; 0 for the row's own.
-        metric: `miou`, `fb_iou`, `similarity`, `spread` (over training seeds), `gain` (over the reference row),
-            or a cost.
+        metric: `miou`, `fb_iou`, `false_positive_share`, `similarity`, `spread` (over training seeds), `gain` (over
+            the reference row), or a cost.
         fold: Which fold; None for the mean over all of them.
         class_id: The class whose IoU it is, in place of the metric.
     """

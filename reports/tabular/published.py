@@ -62,6 +62,8 @@ def quoted_lines(
     table: PublishedTable, ours: Sequence[Line], measures: Sequence[Measure], results: Sequence[Result]
 ) -> list[Line]:
     """Returns the published table's lines for these columns, then ours minus theirs for rows with the same labels."""
+    if any(result.protocol.absent for result in results):
+        return []  # every published query holds its class
     width, sources = len(ours[0].labels), [row.get for row in table.rows.values()]
     theirs = {
         ("", *labels)[-width:]: values  # a paper's row may lack our first label, the backbone

@@ -102,6 +102,8 @@ class Row:
     def _score(self, result: Result, measure: Measure, intervals: bool) -> Estimate | None:
         if measure.class_id is not None:
             value = result.scores.class_iou.get(measure.class_id)
+        elif measure.metric == "false_positive_share":
+            return Estimate.of_false_positive_share(result, intervals=intervals)
         elif measure.metric == "miou" and intervals:
             if id(result) not in self._estimates:
                 self._estimates[id(result)] = Estimate.of_miou(result)

@@ -12,7 +12,7 @@ from registry.studies import Layout, StudyRun, study_name
 from reports.folder import Folder
 from reports.frame import format_settings, grouped_by
 from reports.output import unique_names
-from reports.tabular.comparison import Style, describe_data
+from reports.tabular.comparison import Style, absent_note, describe_data
 from reports.tabular.costs import COSTS
 from reports.tabular.estimates import Estimate
 from reports.tabular.measures import Measure, fill_rows
@@ -99,7 +99,7 @@ def _table(name: str, key: str, layout: Layout, entries: Sequence[Entry], style:
     if style.published and (quoted := published_tables().get(layout.quoted_table)):
         lines += quoted_lines(quoted, lines, list(columns), results)
     caption = [f"{layout.title.rstrip('.') or name}.", *_common_facts(results), *shared, *style.caption(lines)]
-    caption += speed_note(layout, entries)
+    caption += absent_note(results) + speed_note(layout, entries)
     ranked = all(result.protocol.changes == results[0].protocol.changes for result in results)
     return Table(name, " ".join(caption), key, layout.headers, list(columns.values()), lines, layout.grouped, ranked)
 
@@ -136,6 +136,7 @@ def layout_columns(
             for name, scored in benchmarks.items():
                 column = Column(f"{shots}-shot", scored[0].protocol.title.removeprefix("PASCAL to "))
                 yield from _mean_columns(Measure(name, shots), column, scored)
+                yield from _absent_columns(Measure(name, shots), column._replace(title=f"{column.title} FP"), scored)
             yield Measure("", shots), Column(f"{shots}-shot", "Average")
         return
     for (name, scored), shots in product(benchmarks.items(), all_shots):
@@ -143,6 +144,13 @@ def layout_columns(
         group = ", ".join([*varying, f"{shots}-shot"] if len(all_shots) > 1 else varying)
         for measure, column in _column_group(layout, partial(Measure, name, shots), scored):
             yield measure, column._replace(group=group)
+        yield from _absent_columns(Measure(name, shots), Column(group, "FP"), scored)
+
+
+def _absent_columns(measure: Measure, column: Column, scored: Sequence[Result]) -> Iterator[tuple[Measure, Column]]:
+    """Yields the columns of the false-positive share, if the results have one."""
+    if scored[0].protocol.absent:
+        yield from _mean_columns(measure._replace(metric="false_positive_share"), column._replace(better=-1), scored)
 
 
 def _column_group(
