@@ -53,7 +53,8 @@ def _model(table: str, row: Row, pictures: dict[str, str]) -> dict[str, Any]:
     results, extremes = sorted_by(row.results, "shots", "fold", "seed"), []
     for seeds in grouped_by(results, "shots", "fold").values():
         shown = next((result for result in seeds if result.identity in pictures), seeds[0])
-        extremes.append((shown, extreme_indices(shown.counts), pictures.get(shown.identity)))
+        indices = extreme_indices(shown.counts, absent=shown.protocol.absent)
+        extremes.append((shown, indices, pictures.get(shown.identity)))
     return {"table": table, "row": row, "results": results, "extremes": extremes}
 
 

@@ -36,7 +36,8 @@ class Protocol(ProtocolData):
         validate: bool = False,
         test_overrides: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(*_parse_name(name, data), data, overrides, test_overrides or {}, validate)
+        benchmark, shots, supports, absent = _parse_name(name, data)
+        super().__init__(benchmark, shots, supports, data, overrides, test_overrides or {}, validate, absent=absent)
 
     def fold(self, number: int) -> Fold:
         """Returns the fold with this index, counting from 0."""

@@ -40,11 +40,12 @@ class ProtocolData:
         benchmark: Benchmark,
         shots: int,
         supports: str,
-        absent: bool,
         data: Path,
         overrides: Mapping[str, Any],
         test_overrides: Mapping[str, Any],
         validate: bool,
+        *,
+        absent: bool = False,
     ) -> None:
         self.shots, self.supports, self.absent = shots, supports, absent
         source = benchmark.source or benchmark

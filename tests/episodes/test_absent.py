@@ -60,8 +60,9 @@ def test_own_data_needs_a_scorable_image_without_the_class(tmp_path):
     add("void", np.full_like(square(1), 255))
     add("copy", square(0))
     shutil.copy(tmp_path / "images/a.png", tmp_path / "images/copy.png")
-    (tmp_path / "own.yaml").write_text("test: {images: images, masks: masks}\nclasses: {1: pond}\n")
-    with pytest.raises(UserError, match="every labelled image holds pond. Add images without it"):
+    text = "test: {images: images, masks: masks}\nclasses: {0: background, 1: pond, 255: ignore}\n"
+    (tmp_path / "own.yaml").write_text(text)
+    with pytest.raises(UserError, match="every labelled image holds pond"):
         fold_of(tmp_path / "own.yaml-absent", tmp_path).episodes(0, 2)
     add("empty", square(0))
     episodes = fold_of(tmp_path / "own.yaml-2shot-absent", tmp_path).episodes(0, 6).episodes
