@@ -12,6 +12,7 @@ from protocols.inference.predictor import OPTIONS, Predictor
 from protocols.inference.supports import Source, Support
 from protocols.runtime.console import progress
 from registry import UserError
+from registry.extras import require
 
 __all__ = ["Predictor", "Support", "predict"]
 
@@ -23,9 +24,11 @@ def predict(
     method: str = "dino",
     *,
     unlabelled: str | Path | Sequence[str | Path] = (),
+    scores: bool = False,
+    polygons: bool = False,
     **options: Any,
 ) -> list[Path]:
-    """Writes each query's mask and overlay into `out`, and returns the masks' files.
+    """Writes each query's mask, or class map and legend, and its overlay into `out`, and returns the masks' files.
 
     Args:
         supports: Each a `Support`, or an image and its mask.
@@ -33,6 +36,8 @@ def predict(
         out: The folder. Only files that an earlier call wrote are replaced.
         method: A registered name, or a Python file.
         unlabelled: Files or folders, for a method that takes unlabelled images.
+        scores: Whether to write each class's scores too, as the bands of a TIFF.
+        polygons: Whether to write the regions too, as GeoJSON. Queries must then be georeferenced.
         **options: The keyword arguments of `Predictor`.
 
     Raises:
@@ -42,13 +47,19 @@ def predict(
     unlabelled_files, folder = outputs.image_paths(as_list(unlabelled)), Path(out).expanduser()
     sources = [source for support in labelled for source in (support.image, support.mask, support.scribble)]
     inputs = [*unlabelled_files, *(Path(source).expanduser() for source in sources if isinstance(source, str | Path))]
-    output_files = outputs.planned(outputs.image_paths(as_list(queries)), inputs, folder)
+    extras = [name for name, wanted in {"scores": scores, "polygons": polygons}.items() if wanted]
+    if extras:
+        require("rasterio", "geo")
+    query_files = outputs.image_paths(as_list(queries))
+    output_files = outputs.planned(query_files, inputs, folder, extras)
     predictor, written, errors = Predictor(labelled, method, unlabelled=unlabelled_files, **options), [], []
+    if predictor.classes[1:]:
+        output_files = outputs.planned(query_files, inputs, folder, [*extras, "legends"])
     with progress("Predicting" if len(output_files) > 1 else "", len(output_files), "image") as bar:
         for query, files in output_files.items():
             try:
                 with predictor.tiling.open(query) as raster:
-                    written.append(outputs.write(files, raster, predictor.strips(raster)))
+                    written.append(outputs.write(files, raster, predictor.score_strips(raster), predictor.classes))
             except UserError as error:
                 errors.append(str(error))
             bar.update()
@@ -58,12 +69,7 @@ def predict(
     return written
 
 
-def _command(label: Sequence[str] = (), **arguments: Any) -> None:
-    if label[1:]:
-        raise UserError(
-            f"--label is given {len(label)} times, but there is one target. Join its values, as in --label "
-            f"{'+'.join(label)}, or run once for each with an --out of its own."
-        )
+def _command(label: Sequence[str] = (), class_name: Sequence[str] = (), **arguments: Any) -> None:
     supports = [Support(image, mask) for image, mask in arguments.pop("support", ())]
     supports += [Support(image, scribble=strokes) for image, strokes in arguments.pop("scribble", ())]
     boxes = defaultdict(list)
@@ -73,7 +79,7 @@ def _command(label: Sequence[str] = (), **arguments: Any) -> None:
         except ValueError:
             raise UserError(f"--box {image} {' '.join(box)} needs four numbers after the image. Correct it.") from None
     supports += [Support(image, boxes=image_boxes) for image, image_boxes in boxes.items()]
-    written = predict(supports, label=label[0] if label else None, **arguments)
+    written = predict(supports, labels=label, class_names=class_name, **arguments)
     print(f"{len(written):,} {'masks' if written[1:] else 'mask'} in {written[0].parent}, with overlays in overlays/.")
 
 
@@ -98,10 +104,13 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m protocols.
         "--label",
         action="append",
         metavar="VALUE",
-        help="the target's value in the masks (3 or 0,0,127) or its class among shapes; several joined by +, or any",
+        help="a class's value in the masks (3 or 0,0,127) or its name among shapes; several joined by +, or any; "
+        "give it again for more classes (default: every class)",
     )
     add("--class-key", metavar="NAME", help="the attribute with the class in VIA, GeoJSON and shapefiles, or none")
-    add("--class-name", metavar="TEXT", help="what the target is called, for a method that takes its name")
+    add("--class-name", action="append", metavar="TEXT", help="what a class is called; once for each, in order")
+    add("--scores", action="store_true", help="also write each class's scores, as a TIFF in scores/")
+    add("--polygons", action="store_true", help="also write a georeferenced query's regions, as GeoJSON in polygons/")
     add("--lines", metavar="WIDTH", help="of the lines among shapes, in pixels, or fill if they are outlines")
     add("--tile", metavar="SIDE", help="tile side in pixels, or 0 for whole images (default: by the objects' size)")
     add("--overlap", metavar="SHARE", help="of neighbouring tiles (default: 0.25)")

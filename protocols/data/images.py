@@ -53,13 +53,21 @@ def deep_samples(image: Image.Image, path: Path) -> np.ndarray | None:
     return cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR)[..., ::-1]
 
 
-def write_image(path: Path, pixels: np.ndarray, notes: PngImagePlugin.PngInfo | None = None) -> Path:
-    """Writes a uint8 array atomically, and returns the path: as JPEG if that ends in .jpg, else as PNG with `notes`."""
+def write_image(
+    path: Path, pixels: np.ndarray, notes: PngImagePlugin.PngInfo | None = None, palette: bytes = b""
+) -> Path:
+    """Writes a uint8 array atomically, and returns the path: as JPEG if that ends in .jpg, else as PNG with `notes`.
+
+    With a `palette` of RGB triples, the pixels are its indices.
+    """
+    image = Image.fromarray(pixels)
+    if palette:
+        image.putpalette(palette)
     with atomic(path) as scratch:
         if path.suffix == ".jpg":
-            Image.fromarray(pixels).save(scratch, "JPEG", quality=95)
+            image.save(scratch, "JPEG", quality=95)
         else:
-            Image.fromarray(pixels).save(scratch, "PNG", pnginfo=notes, compress_level=1)
+            image.save(scratch, "PNG", pnginfo=notes, compress_level=1)
     return path
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -53,16 +54,24 @@ class FixedSupportModel:
 
     def encode(self, queries: Sequence[np.ndarray]) -> Episodes:
         """Returns an encoded episode for each of the `(H, W, 3)` uint8 query images."""
-        episode, others = Episode(1, "", (), 0), (tuple(self._supports), tuple(self._unlabelled), self.class_name)
         samples = {ImageKey("query", str(index)): self._sample(pixels) for index, pixels in enumerate(queries)}
-        batch = [EpisodeKeys(episode, query, *others) for query in samples]
-        with torch.inference_mode(), self.hardware.autocast(self.precision):
-            return self._encoder.episodes(batch, lambda _: samples | self._supports | self._unlabelled)
+        return self._episodes(list(samples), samples)
+
+    def with_queries_of(self, episodes: Episodes) -> Episodes:
+        """Returns episodes of these supports, with the queries that another model of the same method has encoded."""
+        stand_in = next(iter(self._supports))  # it is encoded anyway
+        return replace(self._episodes([stand_in] * len(episodes.seeds), {}), query=episodes.query)
 
     def scores(self, episodes: Episodes) -> Tensor:
         """Returns the `(B, 2, h, w)` scores of background and target, in the method's frame."""
         with self.hardware.autocast(self.precision):
             return run_segment(self.method, episodes).scores
+
+    def _episodes(self, queries: Sequence[ImageKey], samples: dict[ImageKey, Sample]) -> Episodes:
+        episode, others = Episode(1, "", (), 0), (tuple(self._supports), tuple(self._unlabelled), self.class_name)
+        batch = [EpisodeKeys(episode, query, *others) for query in queries]
+        with torch.inference_mode(), self.hardware.autocast(self.precision):
+            return self._encoder.episodes(batch, lambda _: samples | self._supports | self._unlabelled)
 
     def _sample(self, pixels: np.ndarray) -> Sample:
         return Sample(self.method.frame.image(pixels), np.empty(0), {}, self.method.frame.inner(pixels.shape))

@@ -1,4 +1,4 @@
-"""Tiling of large scenes: choosing the tile size, cropping supports, and blending overlapping tiles into a mask."""
+"""Tiling of large scenes: choosing the tile size, cropping supports, and blending overlapping tiles into scores."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -8,7 +8,6 @@ import numpy as np
 from protocols.data.preparation import tile_origins
 from protocols.data.rasters import Raster, Window
 from protocols.runtime.parallel import chunks
-from registry import IGNORE
 
 SMALLEST_TILE = 256
 OBJECTS_ACROSS = 5
@@ -59,21 +58,28 @@ def blend_tiles(
     margins: Callable[[list[np.ndarray]], np.ndarray],
     batch_size: int,
     on_progress: Callable[[int], object],
+    classes: int = 1,
 ) -> Iterator[np.ndarray]:
-    """Yields the mask in strips from the top: 0 background, 1 target, 255 no data. It holds one row of tiles.
+    """Yields `(C, H, W)` float32 scores in strips from the top, NaN for no data. It holds one row of tiles.
 
     Args:
         raster: The scene.
         rows: The rows of tiles, from `tile_windows`.
         tile: The side of a tile.
-        margins: Returns by how much the target's score wins at each pixel of a batch of tiles.
+        margins: Returns by how much each class's score beats the background's in a batch of tiles, as `(N, C, H, W)`.
         batch_size: The most tiles that `margins` is given at once.
         on_progress: Called with the number of tiles that have just been finished.
+        classes: C.
     """
-    # Weights fall to nothing at a tile's edge, so no edge shows. Their sum is positive, and only the sign is kept.
+    # Weights fall to nothing at a tile's edge, so no edge shows.
     ramp = np.sin(np.pi * (np.arange(tile, dtype=np.float32) + 0.5) / tile) ** 2
     weights, height = ramp[:, None] * ramp, rows[0][0].height
-    total = np.zeros((height, raster.shape[1]), np.float32)
+    down, across = (np.zeros(length, np.float32) for length in raster.shape)  # the weights' sum is their product
+    for row in rows:
+        down[row[0].slices[0]] += ramp[:height]
+    for window in rows[0]:
+        across[window.slices[1]] += ramp[: window.width]
+    total = np.zeros((classes, height, raster.shape[1]), np.float32)
     for row, next_top in zip(rows, [*(row[0].top for row in rows[1:]), raster.shape[0]], strict=True):
         strip, valid = raster.read(Window(row[0].top, 0, height, raster.shape[1]))
         with_data = [window.slices[1] for window in row if valid[:, window.slices[1]].any()]
@@ -81,8 +87,11 @@ def blend_tiles(
         for batch in chunks(with_data, batch_size):
             tiles = [pad_to_square(strip[:, columns], tile) for columns in batch]
             for columns, margin in zip(batch, margins(tiles), strict=True):
-                total[:, columns] += (margin * weights)[:height, : row[0].width]
+                total[..., columns] += (margin * weights)[..., :height, : row[0].width]
             on_progress(len(batch))
         finished = next_top - row[0].top
-        yield np.where(valid[:finished], total[:finished] > 0, np.uint8(IGNORE))
-        total = np.pad(total[finished:], [(0, finished), (0, 0)])
+        scores = total[:, :finished] / down[row[0].top : next_top, None]
+        scores /= across
+        scores[:, ~valid[:finished]] = np.nan
+        yield scores
+        total[:, : height - finished], total[:, height - finished :] = total[:, finished:], 0

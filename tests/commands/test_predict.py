@@ -104,7 +104,7 @@ def test_a_tiles_edge_leaves_no_seam():
 
     raster = ArrayRaster("", np.zeros((200, 300, 3), np.uint8), Reading())
     strips = tiles.blend_tiles(raster, tiles.tile_windows(raster.shape, 64, 0.25), 64, wrong_at_the_edges, 3, print)
-    assert np.concatenate(list(strips))[4:-4, 4:-4].all()
+    assert (np.concatenate(list(strips), axis=1)[0, 4:-4, 4:-4] > 0).all()
 
 
 def test_crops_take_the_most_target_and_large_objects_need_none():
@@ -218,20 +218,20 @@ MASKS = {
 def test_a_mask_is_the_same_however_it_is_saved(form, tmp_path):
     mask = scene(256, 256, side=43)[1]
     assert np.array_equal(
-        *support_masks([Support("", MASKS[form](tmp_path / "mask.png", mask))], [mask.shape], None), mask
+        *support_masks([Support("", MASKS[form](tmp_path / "mask.png", mask))], [mask.shape], None).masks, mask
     )
 
 
 def test_masks_of_several_classes_boxes_and_scribbles():
     def labels(label=None, shape=(1, 4), **kind):
-        return next(support_masks([Support("image", **kind)], [shape], label))
+        return support_masks([Support("image", **kind)], [shape], label).masks[0]
 
     several = np.uint8([[0, 3, 7, 255]])
     assert [labels(each, mask=several)[0].tolist() for each in ("7", "any")] == [[0, 0, 1, 255], [0, 1, 1, 255]]
     painted = np.uint8([[(0, 0, 0), (0, 0, 127), (0, 127, 127), (5, 0, 0)]])
     assert labels("0,0,127+5,0,0", mask=painted).tolist() == [[0, 1, 0, 1]]
     with pytest.raises(UserError, match=r"holds 0 and 0,0,127 and 0,127,127 and 5,0,0.*--label any"):
-        labels(mask=painted)
+        labels("9", mask=painted)
     assert labels(boxes=[(0, 0, 1, 1), (2, 0, 3, 1)]).tolist() == [[1, 0, 1, 0]]
     strokes = np.zeros((64, 64), np.uint8)
     strokes[30:33] = 255

@@ -17,7 +17,6 @@ from protocols.data.annotations.class_files import read_classes
 from protocols.data.annotations.survey import ShapeOptions
 from protocols.episodes.protocol import Protocol
 from protocols.inference.supports import Support, support_masks
-from protocols.predict import main as predict_main
 from registry import UserError
 from tests.layouts import SHAPE, lines, photo, save, square
 from tests.tools import PLACE, write_tiff
@@ -129,8 +128,8 @@ def test_every_format_gives_the_same_pixels_in_a_protocol_and_as_a_support(form,
     assert counts(root, path, "classes: [window]") == {"a.png": {"window": 100}}
     supports = [Support(root / "images/a.png", file)]
     for label in ("wall", "window+wall", "any"):
-        assert np.array_equal(*support_masks(supports, [SHAPE], label), square(1))
-    for label in (None, "wall+door"):
+        assert np.array_equal(*support_masks(supports, [SHAPE], label).masks, square(1))
+    for label in ("door", "wall+door"):
         with pytest.raises(UserError, match="--label window; --label wall; --label any"):
             list(support_masks(supports, [SHAPE], label))
 
@@ -138,12 +137,7 @@ def test_every_format_gives_the_same_pixels_in_a_protocol_and_as_a_support(form,
 def test_shapes_and_masks_are_supports_together(root):
     image, shapes = root / "images/a.png", labelme(root / "a.json", FACADE)
     supports = [Support(image, shapes), Support(image, save(root / "mask.png", square(2) + square(1, 9)))]
-    assert [mask.sum() for mask in support_masks(supports, [SHAPE] * 2, "window+3")] == [100, 81]
-
-
-def test_a_repeated_label_is_refused(capsys):
-    assert predict_main(["--support", "a", "b", "--query", "c", "--label", "1", "--label", "2"]) == 1
-    assert "--label 1+2" in capsys.readouterr().err
+    assert [mask.sum() for mask in support_masks(supports, [SHAPE] * 2, "window+3").masks] == [100, 81]
 
 
 def test_labelmes_other_shapes_are_as_pillow_draws_them(root):
@@ -158,7 +152,7 @@ def test_labelmes_other_shapes_are_as_pillow_draws_them(root):
         mask = base64.b64encode(patch.getvalue()).decode()
         file = labelme(root / "a.json", [{"label": "a", "shape_type": kind, "points": points, "mask": mask}])
         paint(ImageDraw.Draw(expected := Image.new("L", (WIDTH, HEIGHT))))
-        (drawn,) = support_masks([Support(root / "images/a.png", file)], [SHAPE], None)
+        (drawn,) = support_masks([Support(root / "images/a.png", file)], [SHAPE], None).masks
         assert (drawn != expected).sum() <= np.sum(expected) * {"circle": 0.07, "linestrip": 0.1}.get(kind, 0), kind
 
 
@@ -184,7 +178,10 @@ def test_vias_attributes_and_shapes(root):
     assert counts(root, "via.json", "class_key: kind\nlines: 1") == {"a.png": {"pane": 28, "wall": 2500}}
     assert counts(root, "via.json", "class_key: none\nlines: 1") == {"a.png": {"foreground": 2520}}
     supports, options = [Support(root / "images/a.png", root / "via.json")], ShapeOptions("kind", "fill")
-    assert np.bincount(next(support_masks(supports, [SHAPE], "pane", options)).ravel())[[1, 255]].tolist() == [100, 20]
+    assert np.bincount(support_masks(supports, [SHAPE], "pane", options).masks[0].ravel())[[1, 255]].tolist() == [
+        100,
+        20,
+    ]
 
 
 def test_yolos_ids_are_named_by_the_user_or_the_class_file(root):
@@ -246,7 +243,7 @@ def test_one_vector_file_finds_its_tiles_by_place_and_keeps_holes(form, map_tile
         named = {"crs": {"properties": {"name": "urn:ogc:def:crs:EPSG::3857"}}} if form == "Mercator" else {}
         file = geojson(map_tiles / "all.geojson", yard, yard | {"geometry": None}, **named)
     assert counts(map_tiles, file.name) == {"RGB_img0.tif": {"forêt": 575}, "RGB_img1.tif": {"forêt": 600}}
-    (mask,) = support_masks([Support(map_tiles / "images/RGB_img1.tif", file)], [SHAPE], None)
+    (mask,) = support_masks([Support(map_tiles / "images/RGB_img1.tif", file)], [SHAPE], None).masks
     assert (mask.sum(), mask[10:40, :20].all()) == (600, True)
     if form == "shapefile":
         (table := map_tiles / "all.dbf").write_bytes(table.read_bytes().replace(b"for\xeat", b"field"))

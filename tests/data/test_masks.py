@@ -303,7 +303,7 @@ def test_a_tiffs_own_mask_band_is_no_data(tmp_path):
 
 def target(mask, label=None):
     shape = (mask if isinstance(mask, np.ndarray) else decode(mask).pixels).shape[:2]
-    (labels,) = support_masks([Support("image.png", mask)], [shape], label)
+    (labels,) = support_masks([Support("image.png", mask)], [shape], label).masks
     return [int((labels == value).sum()) for value in (1, IGNORE)]
 
 
