@@ -57,4 +57,4 @@ def test_predict_tells_a_method_the_class_name_or_asks_for_it(monkeypatch):
     with pytest.raises(UserError, match="Give --class-name"):
         Predictor(supports, "proto", settings=small("proto"))
     predictor = Predictor(supports, "proto", settings=small("proto"), class_name="ship")
-    assert predictor._model.encode([image]).class_names == ("ship",)
+    assert predictor._models[0].encode([image]).class_names == ("ship",)
