@@ -29,8 +29,8 @@ needs_real_data = pytest.mark.skipif(not REAL.is_dir(), reason="the real samples
 OURS = sorted(name for name, entry in METHODS.entries.items() if entry.module.startswith("methods."))
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIDE = 64
-SMALL = {}
-"""Settings that narrow the heads which a small backbone leaves large."""
+SMALL = {"asgnet": {"width": 32}, "ntrenet": {"width": 32, "plain_start": True}, "scl": {"width": 32}}
+"""Settings that narrow the heads which a small backbone leaves large, or that help a narrow one to learn."""
 PLACE = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.5, 0, 400_000, 0, -0.5, 5_000_000)}
 
 

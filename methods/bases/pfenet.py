@@ -26,12 +26,12 @@ class PFENetBaseSettings(CNNSettings):
 class PFENetBase(Method):
     """Encodes with a frozen CNN: mid-level features for the prototype, and high-level ones for the prior mask."""
 
-    def __init__(self, settings: PFENetBaseSettings, task: Task, *, fixed_statistics: bool) -> None:
+    def __init__(self, settings: PFENetBaseSettings, task: Task, *, fixed_statistics: bool, width: int = WIDTH) -> None:
         super().__init__(settings, task)
         self.encoder = CNN(settings).freeze(statistics=fixed_statistics)
         self.frozen_encode = fixed_statistics
-        self.down_query = reduction(sum(self.encoder.widths[:2]), WIDTH)
-        self.down_supp = reduction(sum(self.encoder.widths[:2]), WIDTH)
+        self.down_query = reduction(sum(self.encoder.widths[:2]), width)
+        self.down_supp = reduction(sum(self.encoder.widths[:2]), width)
 
     @property
     def frame(self) -> Frame:
@@ -50,6 +50,10 @@ class PFENetBase(Method):
         second, third = to_maps(features["second"]), to_maps(features["third"])
         mask = soft_mask(masks, third.shape[-2:])
         return {
-            "prototype": prototype(self.down_supp(concatenate(third, second)), mask),
+            **self.summarise(self.down_supp(concatenate(third, second)), mask, masks),
             "high": target_cells(self.encoder.high(third * mask.to(third.dtype)), mask),  # masked before and after
         }
+
+    def summarise(self, narrow: Tensor, mask: Tensor, labels: Tensor) -> Features:
+        """Returns what is kept of supports' reduced `(N, C, h, w)` maps, given their soft mask and their labels."""
+        return {"prototype": prototype(narrow, mask)}

@@ -1,5 +1,6 @@
-"""PFENet's feature enrichment module, which ProtoFormer and APM also decode with."""
+"""PFENet's feature enrichment module, which its successors also decode with."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 from pydantic import Field
@@ -17,6 +18,14 @@ PASCAL_SCALES = (60, 30, 15, 8)
 def default_scales(side: int) -> tuple[int, ...]:
     """Returns the four grids' sides: 1, ½, ¼ and ⅛ of `side`, rounded down, or `PASCAL_SCALES` if it is 60."""
     return PASCAL_SCALES if side == PASCAL_SCALES[0] else tuple(max(1, side >> level) for level in range(4))
+
+
+def merge(blocks: nn.ModuleList, pyramid: Sequence[Tensor], *guides: Tensor) -> list[Tensor]:
+    """Returns each scale's block applied to that scale's maps, joined with tiled vectors and resized maps."""
+    return [
+        block(concatenate(maps, *(guide if guide.ndim == 2 else resize(guide, maps.shape[-2:]) for guide in guides)))
+        for block, maps in zip(blocks, pyramid, strict=True)
+    ]
 
 
 class Enrichment(nn.Module):
@@ -48,14 +57,29 @@ class Enrichment(nn.Module):
         Returns:
             The `(B, width, h, w)` output, and a list of each scale's output at that scale's size.
         """
+        return self.fuse(merge(self.init_merge, self.pyramid(maps), *guides), maps.shape[-2:])
+
+    def pyramid(self, maps: Tensor) -> list[Tensor]:
+        """Returns the `(B, C, h, w)` maps pooled to each scale."""
         grid = maps.shape[-2:]
+        sides = self.scales or default_scales(grid[0])
+        return [maps if grid == (side, side) else functional.adaptive_avg_pool2d(maps, side) for side in sides]
+
+    def fuse(
+        self, pyramid: Sequence[Tensor], grid: tuple[int, ...], borrowed: Sequence[Tensor] = ()
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Refines each scale with the next finer one's output, and joins them. Returns what `forward` does.
+
+        Args:
+            pyramid: Each scale's `(B, width, side, side)` maps, already merged with their guidance.
+            grid: The output's height and width.
+            borrowed: Another pass's outputs at the three finer scales, to be read in place of this pass's own.
+        """
         inner, restored = [], list[Tensor]()
-        for level, side in enumerate(self.scales or default_scales(grid[0])):
-            pooled = maps if grid == (side, side) else functional.adaptive_avg_pool2d(maps, side)
-            fitted = (guide if guide.ndim == 2 else resize(guide, side) for guide in guides)
-            merged = self.init_merge[level](concatenate(pooled, *fitted))
-            if restored:
-                merged = merged + self.alpha_conv[level - 1](concatenate(merged, resize(restored[-1], side)))
+        for level, merged in enumerate(pyramid):
+            if level:
+                finer = resize(borrowed[level - 1], grid) if borrowed else restored[-1]
+                merged = merged + self.alpha_conv[level - 1](concatenate(merged, resize(finer, merged.shape[-2:])))
             inner.append(merged + self.beta_conv[level](merged))
             restored.append(resize(inner[-1], grid))
         fused = self.res1(concatenate(*restored))

@@ -21,6 +21,12 @@ def soft_mask(masks: Tensor, grid: tuple[int, ...]) -> Tensor:
     return torch.where(sampled.sum(dim=(2, 3), keepdim=True) > 0, sampled, functional.adaptive_max_pool2d(target, grid))
 
 
+def whole_cells(mask: Tensor) -> Tensor:
+    """Returns where a soft mask is 1, up to rounding. A target that fills no cell gets those where it is above 0."""
+    whole = mask > 1 - 1e-6
+    return torch.where(whole.any(dim=(2, 3), keepdim=True), whole, mask > 0)
+
+
 def prototype(maps: Tensor, mask: Tensor) -> Tensor:
     """Returns the `(N, C)` masked average of `(N, C, h, w)` maps under an `(N, 1, h, w)` soft mask."""
     return masked_mean(maps.flatten(2).mT, mask.flatten(2), eps=5e-4)[:, 0]

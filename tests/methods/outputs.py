@@ -45,6 +45,7 @@ VARIANTS = {  # settings that reach code which the defaults do not
         {"tem_attention": "self", "tem_feed_forward": "mlp", "dcam_attention": "masked"},
         {"tem_attention": "modulation", "dcam": False, "dcm": False},
     ],
+    "asgnet": [{"centre": True, "dropout": 0, "width": 32}],
     "fptrans": [{"byte_weights": True, "target_weight": 3}],
     "pfenet": [{"batch_statistics": False, "scales": (9, 5, 3, 2), "target_weight": 3}],
 }

@@ -44,7 +44,7 @@ def test_every_module_moves_the_scores_or_has_a_stored_gradient(name):
     stored, method = load(name, version_of(name)), outputs.seeded_network(name, 3)
     scores = outputs.evaluation_outputs(method)
     for child_name, child in method.named_children():
-        if f"3 shots: gradient {child_name}" not in stored:
+        if list(child.parameters()) and f"3 shots: gradient {child_name}" not in stored:
             outputs.seed_weights(child, salt="other")
             before, scores = scores, outputs.evaluation_outputs(method)
             assert moved(before, scores), child_name

@@ -28,6 +28,7 @@ from tests.tools import build, without_dropout
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 FIVE = ["agmtr", "fptrans", "pfenet", "bam", "apm"]
+ON_PFENET = ["asgnet", "ntrenet", "scl"]
 
 
 def trainer_of(bench, name, settings=None, hardware=None, stage=-1, protocol="isaid-1shot"):
@@ -55,7 +56,7 @@ def meta(monkeypatch):
     return Hardware(META)
 
 
-@pytest.mark.parametrize(("name", "stage"), [*((name, -1) for name in FIVE), ("bam", 0)])
+@pytest.mark.parametrize(("name", "stage"), [*((name, -1) for name in FIVE + ON_PFENET), ("bam", 0)])
 def test_a_step_reads_nothing_back_from_the_device(name, stage, bench, meta):
     trainer = trainer_of(bench, name, {"train.optimiser": "sgd", "train.clip": None}, meta, stage)
     assert {loss.device for loss in trainer.train_step(first_batch(trainer)).values()} == {META}
@@ -144,7 +145,7 @@ def test_evaluation_backs_off_when_memory_runs_out_unless_the_user_chose_the_bat
         counts_of(method, job, Hardware(CPU, 4, cache_bytes=2**30))
 
 
-@pytest.mark.parametrize("name", ["agmtr", "bam"])
+@pytest.mark.parametrize("name", ["agmtr", "bam", *ON_PFENET])
 def test_evaluation_on_a_gpus_path_reads_nothing_back_and_uses_few_batch_sizes(name, bench, meta, monkeypatch):
     job, sizes = bench.job(name, episodes=24), set()
     method = build_model(job.model).to(META)

@@ -1,0 +1,2 @@
+def settings(case):
+    return {"size": case["size"], "width": 256}
