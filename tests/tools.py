@@ -30,9 +30,12 @@ OURS = sorted(name for name, entry in METHODS.entries.items() if entry.module.st
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIDE = 64
 SMALL = {
+    "asgnet": {"width": 32},
     "cyctr": {"width": 32},
     "hdmnet": {"width": 32},
     "hsnet": {"plain_start": True},
+    "ntrenet": {"width": 32, "plain_start": True},
+    "scl": {"width": 32},
     # Unweighted, its sigmoids saturate on background at the rate with which the tests overfit.
     "sccan": {"width": 32, "grid": 16, "blocks": 2, "target_weight": 6},
 }
