@@ -72,12 +72,10 @@ class DCPNet(PFENetBase):
             paper = changed(paper, {}, batch=16, lr=0.1)
         return {"paper": paper, "quick": quick_recipe(steps=120, target_weight=3.0)}
 
-    def as_support(self, features: Features, masks: Tensor) -> Features:
-        return super().as_support(features, masks) | ({"mask": masks} if self.training else {})
-
-    def pool_support(self, narrow: Tensor, mask: Tensor, third: Tensor) -> Features:
+    def summarise(self, narrow: Tensor, mask: Tensor, labels: Tensor, third: Tensor) -> Features:
         coarse = self.coarse_head(self.encoder.high(third))
-        return {"proxies": prototypes(narrow, divide(mask, coarse)), "coarse": coarse}
+        kept = {"proxies": prototypes(narrow, divide(mask, coarse))}
+        return kept | ({"coarse": coarse, "mask": labels} if self.training else {})
 
     def segment(self, episodes: Episodes) -> Prediction:
         query, supports = episodes.query, episodes.supports

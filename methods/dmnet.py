@@ -162,7 +162,7 @@ class DMNet(PFENetBase):
         query = super().as_query(features)
         return query | self.coattention.project(query["narrow"])
 
-    def pool_support(self, narrow: Tensor, mask: Tensor, third: Tensor) -> Features:
+    def summarise(self, narrow: Tensor, mask: Tensor, labels: Tensor, third: Tensor) -> Features:
         return {"narrow": to_rows(narrow), "soft_mask": mask.flatten(2)}
 
     def segment(self, episodes: Episodes) -> Prediction:

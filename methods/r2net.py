@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Self
 
 import torch
 from torch import Tensor, nn
 
+from methods.bases.bam import BAMBase
 from methods.bases.decoder import Decoder, DecoderSettings, decoder_names, quick_recipe, wire
-from methods.bases.pfenet import WIDTH, PFENetBase
-from methods.bases.pspnet import PSPNet, PyramidHead
+from methods.bases.pfenet import WIDTH
 from methods.bases.recipes import changed, pfenet_recipes, with_base_stage
 from methods.layers.cnn import import_backbone, to_maps
 from methods.layers.convs import PriorMerge, concatenate, conv_relu, favour_prior
@@ -56,19 +55,17 @@ def area_loss(logits: Tensor, masks: Tensor) -> Tensor:
 
 
 @METHODS.register("r2net")
-class R2Net(PFENetBase):
+class R2Net(BAMBase):
     """R2Net (Lang et al., TGRS 2023): base-class prototypes, and target and background decoded apart."""
 
     title = "R2Net"
     version = 1
     Settings = DecoderSettings
-    parts = {"base": PSPNet}  # noqa: RUF012
     global_prototypes: Tensor
 
     def __init__(self, settings: DecoderSettings, task: Task) -> None:
         width, classes = settings.width, task.base_classes + 1
-        super().__init__(settings, task, fixed_statistics=True, width=width)
-        self.base_head = PyramidHead(self.encoder.widths[2], task.base_classes).requires_grad_(False)
+        super().__init__(settings, task, width=width)
         self.register_buffer("global_prototypes", torch.randn(classes, width))  # the release never updates this noise
         self.alpha = nn.Parameter(1 + torch.randn(classes, 1))
         self.beta = nn.Parameter(torch.randn(classes, 1))
@@ -89,16 +86,6 @@ class R2Net(PFENetBase):
         quick = quick_recipe(steps=60, target_weight=1.0)  # the area loss already favours the target
         return with_base_stage({"paper": paper, "quick": quick}, benchmark)
 
-    def adopt(self, name: str, part: PSPNet) -> None:
-        self.encoder.load_state_dict(part.encoder.state_dict())
-        self.base_head.load_state_dict(part.head.state_dict())
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        for module in self.base_head.modules():
-            module.training = mode and isinstance(module, nn.Dropout2d)
-        return self
-
     @torch.no_grad()
     def after_step(self) -> None:
         for tensor in (self.alpha, self.beta, self.global_prototypes):
@@ -108,7 +95,7 @@ class R2Net(PFENetBase):
         query = super().as_query(features)
         return query | {"base": self.base_head(to_maps(query["high"])).float().softmax(dim=1)}
 
-    def pool_support(self, narrow: Tensor, mask: Tensor, third: Tensor) -> Features:
+    def summarise(self, narrow: Tensor, mask: Tensor, labels: Tensor, third: Tensor) -> Features:
         base = self.base_head(self.encoder.high(third)).float().softmax(dim=1)
         pooled = prototypes(narrow, torch.cat([mask, 1 - mask, base], dim=1))
         return {"target": pooled[:, :1], "background": pooled[:, 1:2], "local": pooled[:, 2:]}

@@ -30,11 +30,19 @@ OURS = sorted(name for name, entry in METHODS.entries.items() if entry.module.st
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIDE = 64
 SMALL = {
+    "asgnet": {"width": 32},
+    "cyctr": {"width": 32},
     "dcpnet": {"width": 32},
     "dmnet": {"width": 32, "grid": 8, "prior_start": True},  # or else few cells lie near its thresholds
+    "hdmnet": {"width": 32},
+    "hsnet": {"plain_start": True},
+    "ntrenet": {"width": 32, "plain_start": True},
     "r2net": {"width": 32},
+    "scl": {"width": 32},
+    # Unweighted, its sigmoids saturate on background at the rate with which the tests overfit.
+    "sccan": {"width": 32, "grid": 16, "blocks": 2, "target_weight": 6},
 }
-"""Settings that narrow the heads which a small backbone leaves large."""
+"""Settings that narrow the heads which a small backbone leaves large, or that shorten their training."""
 PLACE = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.5, 0, 400_000, 0, -0.5, 5_000_000)}
 
 
@@ -94,8 +102,9 @@ def episodes_of(method, queries, supports, masks, unlabelled=None, seeds=None):
         pad = torch.nn.utils.rnn.pad_sequence
         inspected = {name: pad([torch.from_numpy(each[name]) for each in found], True) for name in found[0]}
         others = by_episode(method.as_unlabelled(method.encode(images), inspected))
+    sizes = {"size": torch.tensor(queries.shape[-2:]).expand(len(queries), 2)} if method.wants_sizes else {}
     return Episodes(
-        method.as_query(method.encode(queries)),
+        method.as_query(method.encode(queries) | sizes) | sizes,
         by_episode(method.as_support(method.encode(supports.flatten(0, 1)), masks.flatten(0, 1))),
         others,
         tuple(seeds or range(len(queries))),

@@ -50,10 +50,10 @@ class PFENetBase(Method):
         second, third = to_maps(features["second"]), to_maps(features["third"])
         mask = soft_mask(masks, third.shape[-2:])
         return {
-            **self.pool_support(self.down_supp(concatenate(third, second)), mask, third),
+            **self.summarise(self.down_supp(concatenate(third, second)), mask, masks, third),
             "high": target_cells(self.encoder.high(third * mask.to(third.dtype)), mask),  # masked before and after
         }
 
-    def pool_support(self, narrow: Tensor, mask: Tensor, third: Tensor) -> Features:
-        """Returns what is kept of a support's reduced maps, given its `(N, 1, h, w)` soft mask and its unmasked F3."""
+    def summarise(self, narrow: Tensor, mask: Tensor, labels: Tensor, third: Tensor) -> Features:
+        """Returns what is kept of supports' reduced `(N, C, h, w)` maps, given their soft mask, labels and F3."""
         return {"prototype": prototype(narrow, mask)}

@@ -12,7 +12,7 @@ from registry.studies import Layout, StudyRun, study_name
 from reports.folder import Folder
 from reports.frame import format_settings, grouped_by
 from reports.output import unique_names
-from reports.tabular.comparison import Style, describe_data
+from reports.tabular.comparison import Style, absent_note, describe_data
 from reports.tabular.costs import COSTS
 from reports.tabular.estimates import Estimate
 from reports.tabular.measures import Measure, fill_rows
@@ -85,7 +85,8 @@ def _entries(runs: Sequence[StudyRun], folder: Folder) -> Iterator[Entry]:
 def _table(name: str, key: str, layout: Layout, entries: Sequence[Entry], style: Style) -> Table:
     """Returns the table, with a group of columns for each benchmark and K. Notes on every row go in the caption."""
     results = [result for entry in entries for row in entry.rows.values() for result in row.results]
-    columns = dict(layout_columns(layout, entries, results))
+    own_shots = all(len({shots for _, shots in entry.rows}) < 2 for entry in entries)
+    columns = dict(layout_columns(layout, results, own_shots=own_shots))
     sources = [partial(entry.estimate, intervals=style.intervals) for entry in entries]
     groups = [entry.cells[: layout.grouped] for entry in entries]
     values = fill_rows(sources, list(columns), references=list(map(groups.index, groups)))
@@ -98,7 +99,7 @@ def _table(name: str, key: str, layout: Layout, entries: Sequence[Entry], style:
     if style.published and (quoted := published_tables().get(layout.quoted_table)):
         lines += quoted_lines(quoted, lines, list(columns), results)
     caption = [f"{layout.title.rstrip('.') or name}.", *_common_facts(results), *shared, *style.caption(lines)]
-    caption += speed_note(layout, entries)
+    caption += absent_note(results) + speed_note(layout, entries)
     ranked = all(result.protocol.changes == results[0].protocol.changes for result in results)
     return Table(name, " ".join(caption), key, layout.headers, list(columns.values()), lines, layout.grouped, ranked)
 
@@ -123,18 +124,19 @@ def _common_facts(results: Sequence[Result]) -> list[str]:
 
 
 def layout_columns(
-    layout: Layout, entries: Sequence[Entry], results: Sequence[Result]
+    layout: Layout, results: Sequence[Result], *, own_shots: bool = False
 ) -> Iterator[tuple[Measure, Column]]:
-    """Yields the layout's columns for the benchmarks and each K of the entries' results."""
+    """Yields the layout's columns for the benchmarks and each K of the results, or once if rows have `own_shots`."""
     benchmarks = grouped_by(results, "benchmark")
     all_shots = sorted({result.protocol.shots for result in results})
-    if len(all_shots) > 1 and all(len({shots for _, shots in entry.rows}) < 2 for entry in entries):
+    if len(all_shots) > 1 and own_shots:
         all_shots = [0]  # each row has its own K, so they share their columns
     if "benchmarks" in layout.columns:
         for shots in all_shots:
             for name, scored in benchmarks.items():
                 column = Column(f"{shots}-shot", scored[0].protocol.title.removeprefix("PASCAL to "))
                 yield from _mean_columns(Measure(name, shots), column, scored)
+                yield from _absent_columns(Measure(name, shots), column._replace(title=f"{column.title} FP"), scored)
             yield Measure("", shots), Column(f"{shots}-shot", "Average")
         return
     for (name, scored), shots in product(benchmarks.items(), all_shots):
@@ -142,6 +144,13 @@ def layout_columns(
         group = ", ".join([*varying, f"{shots}-shot"] if len(all_shots) > 1 else varying)
         for measure, column in _column_group(layout, partial(Measure, name, shots), scored):
             yield measure, column._replace(group=group)
+        yield from _absent_columns(Measure(name, shots), Column(group, "FP"), scored)
+
+
+def _absent_columns(measure: Measure, column: Column, scored: Sequence[Result]) -> Iterator[tuple[Measure, Column]]:
+    """Yields the columns of the false-positive share, if the results have one."""
+    if scored[0].protocol.absent:
+        yield from _mean_columns(measure._replace(metric="false_positive_share"), column._replace(better=-1), scored)
 
 
 def _column_group(

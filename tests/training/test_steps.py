@@ -24,10 +24,10 @@ from protocols.training.loop import TrainingLoop
 from protocols.training.trainer import Trainer
 from registry import UserError
 from registry.frame import Frame
+from tests.methods.test_contract import TRAINED
 from tests.tools import build, python, without_dropout
 
 CPU, META = torch.device("cpu"), torch.device("meta")
-TRAINED = ["agmtr", "fptrans", "pfenet", "bam", "apm", "r2net", "dmnet", "dcpnet"]
 
 
 def trainer_of(bench, name, settings=None, hardware=None, stage=-1, protocol="isaid-1shot"):
@@ -148,7 +148,7 @@ def test_evaluation_backs_off_when_memory_runs_out_unless_the_user_chose_the_bat
         counts_of(method, job, Hardware(CPU, 4, cache_bytes=2**30))
 
 
-@pytest.mark.parametrize("name", ["agmtr", "bam"])
+@pytest.mark.parametrize("name", TRAINED)
 def test_evaluation_on_a_gpus_path_reads_nothing_back_and_uses_few_batch_sizes(name, bench, meta, monkeypatch):
     job, sizes = bench.job(name, episodes=24), set()
     method = build_model(job.model).to(META)
