@@ -58,7 +58,7 @@ class DCPNet(PFENetBase):
         self.init_merge_bg = conv_relu(2 * width + 3, width)
         self.decoder, self.decoder_bg = Decoder(width, 1), Decoder(width, 1)
         favour_prior(self, settings.prior_gain)
-        if settings.prior_start:  # the margin is 3·(prior − 0.5 + 10·(cosine to the target − cosine to the background))
+        if settings.plain_start:  # the margin is 3·(prior − 0.5 + 10·(cosine to the target − cosine to the background))
             self.down_supp.load_state_dict(self.down_query.state_dict())
             wire(self.init_merge[0], 0, {2 * width: 1, 2 * width + 2: 10})
             wire(self.init_merge_bg[0], 0, {2 * width: 10})

@@ -146,7 +146,7 @@ class DMNet(PFENetBase):
         self.beta_conv = double_conv(width)
         self.decoder = Decoder(width, 2)
         favour_prior(self, settings.prior_gain)
-        if settings.prior_start:
+        if settings.plain_start:
             wire(self.init_merge[0], 0, {2 * width: 1})
             wire(self.beta_conv[2], 0, {})
             self.decoder.relay(5, threshold=0.6)

@@ -73,7 +73,7 @@ class R2Net(BAMBase):
         self.init_merge_bg = conv_relu(2 * width, width)
         self.decoder = Decoder(width, 1)
         favour_prior(self, settings.prior_gain)
-        if settings.prior_start:  # the two branches share their biases, so the threshold follows the mean
+        if settings.plain_start:  # the two branches share their biases, so the threshold follows the mean
             wire(self.init_merge[0], 0, {-1: 1})
             wire(self.init_merge_bg[0], 0, {})
             self.decoder.relay(8, of_mean=1.3)

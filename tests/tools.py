@@ -33,7 +33,7 @@ SMALL = {
     "asgnet": {"width": 32},
     "cyctr": {"width": 32},
     "dcpnet": {"width": 32},
-    "dmnet": {"width": 32, "grid": 8, "prior_start": True},  # or else few cells lie near its thresholds
+    "dmnet": {"width": 32, "grid": 8, "plain_start": True},  # or else few cells lie near its thresholds
     "hdmnet": {"width": 32},
     "hsnet": {"plain_start": True},
     "ntrenet": {"width": 32, "plain_start": True},

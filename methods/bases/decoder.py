@@ -17,17 +17,17 @@ class DecoderSettings(PFENetBaseSettings):
 
     Attributes:
         width: The channels of the reduced features and the decoder.
-        prior_start: Whether the untrained network already segments by its prior mask. A short training does not get
+        plain_start: Whether the untrained network already segments by its prior mask. A short training does not get
             that far from the papers' random start.
     """
 
     width: int = Field(WIDTH, ge=8, le=1024)
-    prior_start: bool = False
+    plain_start: bool = False
 
 
 def quick_recipe(*, steps: int, target_weight: float) -> Recipe:
-    """Returns a `quick` recipe that has `prior_start`, and a rate low enough not to undo it."""
-    settings: dict[str, object] = {"prior_start": True, "prior_gain": 1.0, "target_weight": target_weight}
+    """Returns a `quick` recipe that has `plain_start`, and a rate low enough not to undo it."""
+    settings: dict[str, object] = {"plain_start": True, "prior_gain": 1.0, "target_weight": target_weight}
     # No clipping: where R2Net's `alpha` and `beta` both reach 0, their huge gradients would shrink all the others.
     return changed(pfenet_recipes("isaid")["quick"], settings, steps=steps, lr=5e-5, clip=None)
 

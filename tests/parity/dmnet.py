@@ -1,2 +1,2 @@
 def settings(case):
-    return {"size": case["size"], "width": ..., "grid": ..., "prior_start": ...}
+    return {"size": case["size"], "width": ..., "grid": ..., "plain_start": ...}
