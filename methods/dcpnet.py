@@ -6,13 +6,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from methods.bases.decoder import Decoder, DecoderSettings, ResidualHead, decoder_names, quick_recipe, wire
+from methods.bases.decoder import Decoder, DecoderSettings, ResidualHead, decoder_names, quick_recipe
 from methods.bases.pfenet import WIDTH, PFENetBase
 from methods.bases.recipes import changed, pfenet_recipes
 from methods.layers.cnn import import_backbone, to_maps
 from methods.layers.convs import PriorMerge, concatenate, conv_relu, favour_prior
 from methods.layers.losses import cross_entropy
 from methods.layers.matching import cosines, unit
+from methods.layers.plain_start import wire
 from methods.layers.pretrained import renamed
 from methods.layers.prior import prior_mask, prototypes
 from registry import METHODS

@@ -12,13 +12,14 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from methods.bases.decoder import Decoder, DecoderSettings, decoder_names, quick_recipe, wire
+from methods.bases.decoder import Decoder, DecoderSettings, decoder_names, quick_recipe
 from methods.bases.pfenet import WIDTH, PFENetBase
 from methods.bases.recipes import changed, pfenet_recipes
 from methods.layers.cnn import import_backbone, to_maps, to_rows
 from methods.layers.convs import PriorMerge, concatenate, double_conv, favour_prior
 from methods.layers.losses import cross_entropy
 from methods.layers.matching import cosines, masked_mean, resize, unit
+from methods.layers.plain_start import wire
 from methods.layers.pretrained import renamed
 from methods.layers.prior import InnerProducts, prior_mask
 from registry import METHODS, UserError

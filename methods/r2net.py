@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from methods.bases.bam import BAMBase
-from methods.bases.decoder import Decoder, DecoderSettings, decoder_names, quick_recipe, wire
+from methods.bases.decoder import Decoder, DecoderSettings, decoder_names, quick_recipe
 from methods.bases.pfenet import WIDTH
 from methods.bases.recipes import changed, pfenet_recipes, with_base_stage
 from methods.layers.cnn import import_backbone, to_maps
 from methods.layers.convs import PriorMerge, concatenate, conv_relu, favour_prior
 from methods.layers.losses import cross_entropy
 from methods.layers.matching import cosines, resize, unit
+from methods.layers.plain_start import wire
 from methods.layers.pretrained import renamed
 from methods.layers.prior import prior_mask, prototypes
 from registry import METHODS, UserError

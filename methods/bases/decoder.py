@@ -1,7 +1,5 @@
 """The decoder that R2Net, DMNet and DCPNet take from BAM's meta learner, and the settings that they share."""
 
-from collections.abc import Mapping
-
 from pydantic import Field
 from torch import Tensor, nn
 
@@ -9,6 +7,7 @@ from methods.bases.pfenet import WIDTH, PFENetBaseSettings
 from methods.bases.recipes import changed, pfenet_recipes
 from methods.layers.aspp import ASPP
 from methods.layers.convs import classifier, conv_relu, double_conv
+from methods.layers.plain_start import wire
 from registry.recipes import Recipe
 
 
@@ -30,15 +29,6 @@ def quick_recipe(*, steps: int, target_weight: float) -> Recipe:
     settings: dict[str, object] = {"plain_start": True, "prior_gain": 1.0, "target_weight": target_weight}
     # No clipping: where R2Net's `alpha` and `beta` both reach 0, their huge gradients would shrink all the others.
     return changed(pfenet_recipes("isaid")["quick"], settings, steps=steps, lr=5e-5, clip=None)
-
-
-def wire(layer: nn.Module, outputs: int | slice, inputs: Mapping[int, float]) -> None:
-    """Sets some output channels of a convolution to a weighted sum of these input channels at the same cell."""
-    for parameter in layer.parameters():
-        parameter.data[outputs] = 0
-    weight = layer.get_parameter("weight").data
-    for channel, value in inputs.items():
-        weight[outputs, channel, weight.shape[2] // 2, weight.shape[3] // 2] = value
 
 
 class ResidualHead(nn.Module):

@@ -6,8 +6,14 @@ headers: [Backbone, Method]
 grouped: true
 columns: [folds, mean]
 rows:
+  - {cells: [ResNet-50, CyCTR], method: cyctr, set: {backbone: resnet50s.gluon_in1k}}
   - {cells: [ResNet-50, PFENet], method: pfenet, set: {backbone: resnet50s.gluon_in1k}}
+  - {cells: [ResNet-50, NTRENet], method: ntrenet, set: {backbone: resnet50s.gluon_in1k}}
   - {cells: [ResNet-50, BAM], method: bam, set: {backbone: resnet50s.gluon_in1k}}
+  - {cells: [ResNet-50, DCPNet], method: dcpnet, set: {backbone: resnet50s.gluon_in1k}}
+  - {cells: [ResNet-50, SCCAN], method: sccan, set: {backbone: resnet50s.gluon_in1k}}
   - {cells: [ResNet-101, PFENet], method: pfenet, set: {backbone: resnet101s.gluon_in1k}}
+  - {cells: [ResNet-101, NTRENet], method: ntrenet, set: {backbone: resnet101s.gluon_in1k}}
+  - {cells: [ResNet-101, SCCAN], method: sccan, set: {backbone: resnet101s.gluon_in1k}}
   - {cells: [DeiT-B/16, FPTrans], method: fptrans, set: {backbone: deit_base_distilled_patch16_384.fb_in1k}}
   - {cells: [DeiT-B/16, AgMTR], method: agmtr, set: {backbone: deit_base_distilled_patch16_384.fb_in1k}}

@@ -4,6 +4,7 @@ method: agmtr
 headers: [Method]
 columns: [mean, macs, fps]
 rows:
+  - {cells: [SCCAN], method: sccan}
   - {cells: [BAM], method: bam}
   - {cells: [Baseline], method: baseline}
   - {cells: [Baseline+ALE], set: {aad: false, sad: false}}

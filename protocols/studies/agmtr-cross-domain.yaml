@@ -6,4 +6,6 @@ headers: [Method]
 columns: [benchmarks]
 rows:
   - {cells: [PFENet], method: pfenet}
+  - {cells: [HSNet], method: hsnet}
+  - {cells: [HDMNet], method: hdmnet}
   - {cells: [AgMTR], method: agmtr}

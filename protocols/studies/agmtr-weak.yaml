@@ -5,6 +5,7 @@ headers: [Method, Scheme]
 grouped: true
 columns: [folds, mean]
 rows:
+  - {cells: [DCPNet, Dense], method: dcpnet}
   - {cells: [FPTrans, Dense], method: fptrans}
   - {cells: [AgMTR, Bbox], method: agmtr, supports: bbox}
   - {cells: [AgMTR, Scribble], method: agmtr, supports: scribble}
