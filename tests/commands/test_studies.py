@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+import yaml
 
 from protocols.evaluation.evaluator import evaluate
 from protocols.jobs.build import build_model
@@ -16,7 +17,7 @@ from registry.method import Prediction
 from reports.tables import write_tables
 from reports.tabular.published import published_tables
 from tests.layouts import lines
-from tests.tools import read_csv
+from tests.tools import SMALL, read_csv
 
 TINY = {"weights": "random", "size": 48, "train.steps": 1, "train.batch": 2, "train.precision": "fp32"}
 FEW = {"folds": [0], "episodes": 10, "batch_size": 10}
@@ -37,10 +38,13 @@ def test_every_study_runs_on_the_demo(name, out, tmp_path, monkeypatch):
     for backbone in {variant.set.get("backbone") for variant in variants} - {None}:
         METHODS.get("proto").Settings.parse({"backbone": backbone})
         text = text.replace(backbone, "test_vit" if re.match("vit|deit", backbone) else "test_resnet")
-    on_vit = {"depth" in METHODS.get(variant.method).Settings.model_fields for variant in variants}
-    if len(on_vit) == 2:
-        text = re.sub(r"method: (bam|pfenet)\}", r"method: \1, set: {backbone: test_resnet}}", text)
-    settings = TINY | ({"backbone": "test_vit", "depth": 1} if any(on_vit) else {"backbone": "test_resnet"})
+    on_vit = {variant.method: "depth" in METHODS.get(variant.method).Settings.model_fields for variant in variants}
+    document = yaml.safe_load(text)
+    for row in document.get("rows", ()):
+        if not on_vit.get(method := row.get("method"), True):
+            row["set"] = {"backbone": "test_resnet", **SMALL.get(method, {}), **row.get("set", {})}
+    text = yaml.safe_dump(document, sort_keys=False)
+    settings = TINY | ({"backbone": "test_vit", "depth": 1} if any(on_vit.values()) else {"backbone": "test_resnet"})
     run(protocols="demo-1shot", study=lines(tmp_path / f"{name}.yaml", [text]), settings=settings, out=out, **FEW)
     rows = read_csv(out / f"tables/study-{name}-demo.csv")
     assert [tuple(row[header] for header in study.layout.headers) for row in rows] == [each.cells for each in variants]
@@ -56,6 +60,11 @@ def test_every_study_runs_on_the_demo(name, out, tmp_path, monkeypatch):
 def test_a_studys_rows_are_rows_of_the_papers_table(name):
     study = read_study(name)[1]
     assert {variant.cells for variant in study.variants(None)} <= published_tables()[study.quoted_table].rows.keys()
+
+
+def test_the_isaid_study_has_every_row_of_the_papers_table():
+    study = read_study("agmtr-isaid")[1]
+    assert [variant.cells for variant in study.variants(None)] == list(published_tables()[study.quoted_table].rows)
 
 
 OWN = """
