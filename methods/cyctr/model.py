@@ -66,7 +66,7 @@ class CyCTR(CyCTRBase):
         elif benchmark == "coco":  # four GPUs, each with its own quota
             paper = changed(paper, {"size": 473}, batch=32, micro_batch=8, lr=0.3)
         # The transformer's norms keep only the prior's ratio to the features, so a larger gain would saturate it.
-        return {"paper": paper, "quick": changed(shared["quick"], {"prior_gain": 10.0, "width": 128}, steps=140)}
+        return {"paper": paper, "quick": changed(shared["quick"], {"prior_gain": 10.0, "width": 128}, steps=260)}
 
     def transformer_groups(self) -> list[dict[str, Any]]:
         parameters = dict(self.transformer.named_parameters())
