@@ -43,7 +43,7 @@ def test_every_study_runs_on_the_demo(name, out, tmp_path, monkeypatch):
     for row in document.get("rows", ()):
         if not on_vit.get(method := row.get("method"), True):
             row["set"] = {"backbone": "test_resnet", **SMALL.get(method, {}), **row.get("set", {})}
-    text = yaml.safe_dump(document, sort_keys=False)
+            text = yaml.safe_dump(document, sort_keys=False)
     settings = TINY | ({"backbone": "test_vit", "depth": 1} if any(on_vit.values()) else {"backbone": "test_resnet"})
     run(protocols="demo-1shot", study=lines(tmp_path / f"{name}.yaml", [text]), settings=settings, out=out, **FEW)
     rows = read_csv(out / f"tables/study-{name}-demo.csv")
