@@ -12,6 +12,7 @@ from protocols.evaluation.evaluator import evaluate
 from protocols.training.datasets import train_dataset
 from protocols.training.trainer import Trainer
 
+MORE_METHODS = ("r2net", "dmnet", "sccan", "hsnet", "hdmnet", "dcpnet", "ntrenet", "cyctr", "asgnet", "scl")
 PLAIN_EPISODES = 16
 ON_GPU = torch.cuda.is_available()
 
@@ -37,6 +38,11 @@ def test_plain(method, prepared, timed):
 @pytest.mark.parametrize("method", [*METHODS, "dino"])
 def test_evaluation(method, precision, seeds, prepared, timed):
     timed(f"{method}, an episode", f"{precision}, {seeds} seeds", evaluation(*prepared(method, seeds=seeds), precision))
+
+
+@pytest.mark.parametrize("method", MORE_METHODS)
+def test_more_methods(method, prepared, timed):
+    timed("more methods, an episode over five seeds", method, evaluation(*prepared(method, seeds=5)))
 
 
 @pytest.mark.parametrize(("name", "size"), [("5shot", 256), ("1shot", 480), ("1shot-scribble", 256)])

@@ -141,10 +141,11 @@ class HSNet(Method):
         epochs, batch = (50, 40) if benchmark == "coco" else (200, 20)
         paper = Stage(epochs=epochs, batch=batch, shots=1, optimiser="adam", lr=1e-3, schedule="constant")
         size = {"size": 400} if benchmark in ("pascal", "coco") else {}
-        quick = QUICK_CNN.changed({"shots": 1, "steps": 320})
+        # Trained for longer or at a higher rate, it finds too little of a new class.
+        quick = QUICK_CNN.changed({"shots": 1, "steps": 100, "lr": 1e-4})
         return {
             "paper": Recipe({"normalisation": "imagenet", **size}, {"episodic": paper}),
-            "quick": Recipe({"target_weight": 4.0, "plain_start": True}, {"episodic": quick}),
+            "quick": Recipe({"target_weight": 8.0, "plain_start": True}, {"episodic": quick}),
         }
 
     @property
