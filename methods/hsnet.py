@@ -141,11 +141,10 @@ class HSNet(Method):
         epochs, batch = (50, 40) if benchmark == "coco" else (200, 20)
         paper = Stage(epochs=epochs, batch=batch, shots=1, optimiser="adam", lr=1e-3, schedule="constant")
         size = {"size": 400} if benchmark in ("pascal", "coco") else {}
-        # Trained for longer or at a higher rate, it finds too little of a new class.
-        quick = QUICK_CNN.changed({"shots": 1, "steps": 100, "lr": 1e-4})
+        quick = QUICK_CNN.changed({"shots": 1, "steps": 450, "lr": 6e-4})
         return {
             "paper": Recipe({"normalisation": "imagenet", **size}, {"episodic": paper}),
-            "quick": Recipe({"target_weight": 8.0, "plain_start": True}, {"episodic": quick}),
+            "quick": Recipe({"target_weight": 10.0, "plain_start": True}, {"episodic": quick}),
         }
 
     @property

@@ -52,9 +52,9 @@ class SCL(Successor):
 
     @classmethod
     def recipes(cls, benchmark: str, shots: int) -> Mapping[str, Recipe]:
-        paper, quick = enrichment_recipes(benchmark, quick_steps=160)
+        paper, quick = enrichment_recipes(benchmark, quick_steps=420)
         paper = changed(paper, {"backbone": RESNET_101} if benchmark == "coco" else {}, shots=1)
-        return {"paper": paper, "quick": changed(quick, {"prior_threshold": 0.6}, shots=1)}
+        return {"paper": paper, "quick": changed(quick, {"prior_threshold": 0.6, "width": 128}, shots=1)}
 
     def support_pass(self, maps: Features, vectors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """Segments supports, guided by two `(N, C)` vectors. Returns the logits and each scale's output.
