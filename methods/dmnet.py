@@ -157,7 +157,7 @@ class DMNet(PFENetBase):
         paper = pfenet_recipes(benchmark)["paper"]
         if benchmark == "loveda":
             paper = changed(paper, {"size": 473, "grid": 60}, batch=4, lr=0.015)
-        return {"paper": paper, "quick": quick_recipe(steps=120, target_weight=3.0)}
+        return {"paper": paper, "quick": quick_recipe(steps=120, target_weight=7.0)}
 
     def as_query(self, features: Features) -> Features:
         query = super().as_query(features)

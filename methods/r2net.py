@@ -84,7 +84,7 @@ class R2Net(BAMBase):
         paper = pfenet_recipes(benchmark)["paper"]
         if benchmark == "isaid":
             paper = changed(paper, {}, epochs=12)
-        quick = quick_recipe(steps=60, target_weight=1.0)  # the area loss already favours the target
+        quick = quick_recipe(steps=80, target_weight=6.0)
         return with_base_stage({"paper": paper, "quick": quick}, benchmark)
 
     @torch.no_grad()
