@@ -14,7 +14,7 @@ from tests.layouts import lines
 from tests.tools import REAL, ROOT, needs_real_data, read_csv
 
 FOLDERS = sorted(folder.name for folder in (ROOT / "measured").glob("*/") if folder.is_dir())
-WITH_INTERVALS = ("benchmark", "components", "audit")
+WITH_INTERVALS = ("benchmark", "components", "audit", "more-methods")
 
 
 @pytest.mark.parametrize("name", FOLDERS)
