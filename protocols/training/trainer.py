@@ -34,7 +34,7 @@ from registry.method import Method, Target, sent
 
 Losses = dict[str, Tensor]
 CPU_PIXELS = 16 * 256**2
-"""The pixels that a CPU takes gradients through at once, where the harness chooses. With ViT-B that is about 5 GiB."""
+"""The most pixels that a CPU takes gradients through at once, where the harness chooses. With ViT-B that is about 5 GiB."""
 
 
 class _Objective(nn.Module):
@@ -134,7 +134,8 @@ class Trainer:
         self.micro_batch = self.stage.batch
         if self._may_split and self.hardware.device.type == "cpu":
             pixels = self.dataset.images_per_item * self.network.frame.size**2
-            self.micro_batch = max(1, min(self.stage.batch, CPU_PIXELS // pixels))
+            if self.stage.batch * pixels >= CPU_PIXELS:  # a large batch also runs slower there than its parts do
+                self.micro_batch = 2 if 2 * pixels <= CPU_PIXELS else 1
 
     def _relative_weights(self, batch: Batch) -> dict[str, Tensor]:
         """Returns the batch's loss weights on the device, divided by their mean over all processes' items."""

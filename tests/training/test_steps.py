@@ -124,8 +124,9 @@ def test_training_backs_off_when_memory_runs_out_unless_that_would_change_it(ben
             gradients(trainer)
 
 
-def test_a_cpu_takes_two_of_agmtrs_episodes_at_a_time(bench):
-    trainer = trainer_of(bench, "agmtr", {"size": 256, "train.batch": 8, "superpixels": 4})
+@pytest.mark.parametrize("name", ["agmtr", "fptrans"])
+def test_a_cpu_takes_two_episodes_of_a_papers_batch_at_a_time(name, bench):
+    trainer = trainer_of(bench, name, {"size": 256, "train.batch": 8})
     trainer._choose_micro_batch(load_batch(trainer.dataset, list(trainer.dataset.items(range(1)))))
     assert trainer.micro_batch == 2
 
