@@ -34,7 +34,7 @@ from registry.method import Method, Target, sent
 
 Losses = dict[str, Tensor]
 CPU_PIXELS = 16 * 256**2
-"""The most pixels that a CPU takes gradients through at once, where the harness chooses. With ViT-B that is about 5 GiB."""
+"""The most pixels that a CPU takes gradients through at once, if the harness chooses: about 5 GiB with ViT-B."""
 
 
 class _Objective(nn.Module):
