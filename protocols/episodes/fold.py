@@ -171,11 +171,6 @@ class Fold:
             areas = {name: present for name, present in areas.items() if present.keys().isdisjoint(self.novel)}
         return Sampler(areas, self.base, shots, rules)
 
-    @property
-    def train_sampler(self) -> Sampler:
-        """The sampler of training episodes with the protocol's K."""
-        return self.train_sampler_for(None)
-
     def train_sampler_for(self, shots: int | None) -> Sampler:
         """Returns the sampler of training episodes with that K, or with the protocol's if it is None.
 

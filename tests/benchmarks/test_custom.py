@@ -148,7 +148,7 @@ def test_named_splits_folds_and_rules(data):
     own = protocol(data, f"{FOLDERS}{LISTED}{sections}folds: [[no]]\nrules: {{min_area: 9}}\nshots: 2", "-bbox")
     assert (own.name, own.rules.min_area, own.fold(0).base, len(own.test.areas)) == ("mine-2shot-bbox", 9, (2, 3), 3)
     with pytest.raises(UserError, match=r"Training would see a test image.*é3"):
-        _ = own.fold(0).train_sampler
+        own.fold(0).train_sampler_for(None)
 
 
 def test_coco_json_trains_bam_and_an_edit_starts_a_new_table(bench, data):

@@ -78,7 +78,7 @@ def test_one_model_serves_three_domains_and_is_scored_at_400(bench, published):
     assert {sum(row[2:]) for result in results for row in result.counts} == {400 * 400}
     assert [result.protocol.images for result in results] == [480, 3, 12]
     assert [row.class_id for row in results[2].counts] == [1, 2, 3, 4, 5, 6] * 2
-    assert len(bench.job("baseline", protocol=protocols[1], data=published).fold.train_sampler.classes) == 20
+    assert len(bench.job("baseline", protocol=protocols[1], data=published).fold.train_sampler_for(None).classes) == 20
 
 
 def test_coco2pascal_takes_the_coco_model_and_refuses_another_folds(bench, published, capsys):

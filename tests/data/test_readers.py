@@ -158,7 +158,7 @@ def test_the_demo_can_train_and_test_every_class_at_five_shots(tmp_path):
     protocol = Protocol("demo-5shot", tmp_path, {})
     for number in range(3):
         fold = protocol.fold(number)
-        assert (len(fold.test_sampler.classes), len(fold.train_sampler.classes)) == (5, 10)
+        assert (len(fold.test_sampler.classes), len(fold.train_sampler_for(None).classes)) == (5, 10)
 
 
 @needs_real_data

@@ -75,7 +75,7 @@ def test_a_class_with_too_few_images_draws_nothing():
 @pytest.mark.parametrize(("rule", "sees_novel"), [("remove", False), ("keep", True)])
 def test_training_episodes_and_novel_classes(tiles, rule, sees_novel):
     fold = Protocol("isaid-1shot", tiles, {"novel_images": rule}).fold(0)
-    drawn = list(fold.train_sampler.episodes("s", range(400)))
+    drawn = list(fold.train_sampler_for(None).episodes("s", range(400)))
     assert {episode.class_id for episode in drawn} == set(range(6, 16))
     present = {label for e in drawn for name in (e.query, *e.supports) for label in fold.protocol.train.areas[name]}
     assert bool(present & {1, 2, 3, 4, 5}) == sees_novel

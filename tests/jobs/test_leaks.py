@@ -91,12 +91,12 @@ def test_training_leaves_out_copies_of_test_images_unless_the_splits_are_much_th
     Image.open(data / "val/images/P0000.png").save(data / "train/images/P0009.png", compress_level=0)
     fold = Protocol("isaid-1shot", data, {}).fold(0)
     assert fold.protocol.train.areas.keys() - fold.training_images == {"P0009"}
-    assert "P0009" not in fold.train_sampler.names
+    assert "P0009" not in fold.train_sampler_for(None).names
     assert "as copies of test images: 1" in capsys.readouterr().err
     for file in sorted(data.glob("val/images/*"))[:40]:
         shutil.copy(file, data / "train/images")
     with pytest.raises(UserError, match=r"Training would see a test image.*share 40 images"):
-        _ = Protocol("isaid-1shot", data, {}).fold(0).train_sampler
+        Protocol("isaid-1shot", data, {}).fold(0).train_sampler_for(None)
 
 
 @pytest.mark.parametrize(

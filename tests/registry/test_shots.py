@@ -17,7 +17,9 @@ def segment(self, episodes):
 
 def test_the_sampler_draws_the_episodes_of_the_protocol_with_that_k(tiles):
     one, five = (Protocol(f"isaid-{shots}shot", tiles, {}).fold(0) for shots in (1, 5))
-    assert [*five.train_sampler_for(1).episodes("s", range(9))] == [*one.train_sampler.episodes("s", range(9))]
+    assert [*five.train_sampler_for(1).episodes("s", range(9))] == [
+        *one.train_sampler_for(None).episodes("s", range(9))
+    ]
     assert five.train_sampler_for(None).shots == 5
     with pytest.raises(UserError, match="has the 51 training images"):
         one.train_sampler_for(50)
